@@ -1,0 +1,1 @@
+"""The Agent contract and one file per method."""

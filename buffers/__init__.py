@@ -1,0 +1,1 @@
+"""Replay, datasets and the window sampler that serves both."""

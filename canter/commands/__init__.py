@@ -1,0 +1,1 @@
+"""One module per `canter` subcommand, each with `main(arguments)`."""

@@ -1,0 +1,1 @@
+"""Config dataclasses and YAML groups, composed by Hydra."""

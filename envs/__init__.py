@@ -1,0 +1,1 @@
+"""Simulators, the TorchRL environment around them, and the rollout."""

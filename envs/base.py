@@ -1,0 +1,75 @@
+"""What a simulator must provide, and the settings that all environments share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from canter.utils.options import option
+
+Observation = dict[str, np.ndarray]
+
+
+class Diverged(Exception):
+    """The physics blew up. This ends the episode, not the run."""
+
+
+class Outcome(NamedTuple):
+    """The result of one simulator step."""
+
+    reward: float
+    terminated: bool = False  # the task itself ended: nothing is bootstrapped past this step
+    truncated: bool = False  # a time limit
+    success: bool | None = None  # None where the task does not define it
+    intervention: np.ndarray | None = None  # the action that an operator executed instead
+
+
+class Simulator(ABC):
+    """One copy of a task, in NumPy. `envs.env.Env` adds action repeat, time limits, checks and batching."""
+
+    action_low: np.ndarray
+    action_high: np.ndarray
+    fps: float | None = None  # simulator steps per second
+    max_episode_steps: int | None = None  # the task's own limit, unless the config sets one
+
+    @abstractmethod
+    def reset(self, seed: int) -> None:
+        """Start an episode that depends on `seed` alone."""
+
+    @abstractmethod
+    def step(self, action: np.ndarray) -> Outcome: ...
+
+    @abstractmethod
+    def observe(self) -> Observation:
+        """New arrays, keyed as `utils.spec` describes. Called once per decision, however long the repeat."""
+
+    @abstractmethod
+    def render(self) -> np.ndarray:
+        """A uint8 [height, width, 3] frame for videos."""
+
+    def close(self) -> None:  # noqa: B027 (most simulators hold nothing)
+        """Release windows, render contexts and connections."""
+
+
+@dataclass
+class EnvConfig:
+    simulator: str = option("none", "The kind of environment; set by the `env` group.")
+    name: str = option("none", "The domain, or the environment's id.")
+    task: str = option("", "The task within the domain, if it has several.")
+    action_repeat: int = option(1, "Simulator steps per decision; their rewards are summed.", ge=1)
+    max_episode_steps: int | None = option(
+        None, "Time limit in simulator steps; null takes the task's own.", ge=1
+    )
+    replayable: bool = option(
+        True,
+        "A resumed run rebuilds its unfinished episode by repeating the actions. Set false for a real robot.",
+    )
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}-{self.task}" if self.task else self.name
+
+    def make(self, pixels: bool) -> Simulator:
+        """Build one simulator. With `pixels`, its observations include camera images."""
+        raise NotImplementedError
