@@ -1,0 +1,97 @@
+"""Frames from arrays, encoded pictures and videos, always as uint8 [height, width, 3]."""
+
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from canter.buffers.formats.base import reading
+from canter.utils.errors import CanterError, require
+
+_BLOCK_BYTES = 2**26
+
+
+def is_camera(shape: Sequence[int], dtype: Any) -> bool:
+    """Whether one step's array is a picture. A float array with one channel is a depth map."""
+    channels = (1, 3, 4) if dtype == np.uint8 else (3,) if np.dtype(dtype).kind == "f" else ()
+    return len(shape) == 3 and any(
+        shape[end] in channels and min(shape[1], shape[2 - end]) > 4 for end in (0, 2)
+    )
+
+
+def decode_picture(data: Any) -> np.ndarray:
+    picture = require("PIL.Image", "data").open(
+        io.BytesIO(bytes(data)), formats=["PNG", "JPEG", "WEBP", "BMP"]
+    )
+    if picture.mode.startswith(("I", "F")):
+        raise CanterError(
+            "A camera holds depth maps, which are not supported. Set dataset.cameras without it."
+        )
+    return np.asarray(picture.convert("RGB"))
+
+
+def array_frames(array: Any, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
+    """Rows of an array that may be on disk: pixels in either axis order, or one encoded picture each."""
+    stop = array.shape[0] if stop is None else stop
+    block = max(1, _BLOCK_BYTES // (int(np.prod(array.shape[1:])) * array.dtype.itemsize))
+    scale = None
+    for low in range(start, stop, block):
+        rows = array[low : min(low + block, stop)]
+        if rows.ndim < 4:
+            yield from map(decode_picture, rows)
+            continue
+        if rows.dtype != np.uint8:
+            if not 0 <= rows.min() <= rows.max() <= 255:
+                raise CanterError(
+                    "A camera has NaN, or values outside 0..255. Set dataset.cameras without it."
+                )
+            scale = scale or (255 if rows.max() <= 1 else 1)
+            rows = np.rint(rows * scale).astype(np.uint8)
+        if rows.shape[3] > 4:
+            rows = np.moveaxis(rows, 1, 3)
+        yield from rows.repeat(3, axis=3) if rows.shape[3] == 1 else rows[..., :3]
+
+
+def video_frames(
+    path: Path, fps: float, times: np.ndarray, start: float = 0.0, count: int | None = None
+) -> Iterator[np.ndarray]:
+    """One frame for each of `times`, from the `count` frames at `start` seconds, or from the whole file.
+
+    Where there are as many frames as times they are paired in order, since recorded times are often off.
+    """
+    import av
+
+    with reading(path), av.open(str(path)) as container:
+        stream = container.streams.video[0]
+        stream.thread_type = "AUTO"
+        assert stream.time_base is not None
+        count = (stream.frames or len(times)) if count is None else count
+        if count < len(times):
+            raise CanterError(f"{path} has {count} frames for an episode of {len(times)} steps.")
+        origin = float((stream.start_time or 0) * stream.time_base) + start
+        half = 0.5 / fps
+        if start:
+            container.seek(int((origin + half) / stream.time_base), stream=stream)
+        frames = (frame for frame in container.decode(stream) if frame.time > origin - half)
+        convert = av.video.reformatter.VideoReformatter()  # one per frame would cost more than decoding
+        frame = None
+        for step, time in enumerate(origin + times.astype(np.float64)):
+            if count == len(times):
+                frame = next(frames, None)
+                found = frame is not None and (step > 0 or frame.time < origin + half)
+            else:
+                if frame is None or frame.time < time - half:
+                    frame = next((later for later in frames if later.time >= time - half), None)
+                found = frame is not None and frame.time <= time + half and time < origin + count / fps - half
+            if frame is None or not found:
+                raise CanterError(f"{path} has no frame for step {step} of the episode at {start:.3f} s.")
+            yield convert.reformat(frame, format="rgb24").to_ndarray()
+
+
+def resize(frame: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    if frame.shape[:2] == tuple(size):
+        return frame
+    pillow = require("PIL.Image", "data")
+    return np.asarray(pillow.fromarray(frame).resize((size[1], size[0]), pillow.Resampling.BILINEAR))

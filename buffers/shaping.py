@@ -1,0 +1,139 @@
+"""From a file's own keys to what an agent sees."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from canter.buffers.columns import Column, find_key, finite
+from canter.buffers.dataset_config import PartConfig
+from canter.buffers.formats.base import RawEpisode, Source, reading, short_name
+from canter.buffers.formats.images import resize
+from canter.utils.errors import CanterError
+from canter.utils.spec import GOAL, Feature, Spec
+
+STEP_KEYS = ("action", "reward", "terminated", "intervened")
+
+
+@dataclass(frozen=True)
+class Camera:
+    key: str
+    size: tuple[int, ...] | None
+    bgr: bool
+
+    def frames(self, episode: RawEpisode, shape: tuple[int, ...] | None = None) -> Iterator[np.ndarray]:
+        """Exactly one frame per stored observation, or an error."""
+        where = f"{episode.videos.get(self.key, episode.file)}: camera '{self.key}'"
+        count, rows = 0, episode.steps + episode.final
+        with reading(episode.file):
+            for count, frame in enumerate(episode.cameras[self.key](), 1):
+                frame = resize(frame, self.size) if self.size else frame
+                if shape not in (None, frame.shape):
+                    raise CanterError(
+                        f"{where} is {frame.shape}, but {shape} elsewhere. Set dataset.image_size."
+                    )
+                if count <= rows:
+                    yield frame[..., ::-1] if self.bgr else frame
+        if count != rows:
+            raise CanterError(f"{where} has {count} frames for {rows} observations.")
+
+
+class Shaping:
+    """The config's choices, resolved against the keys of one episode."""
+
+    def __init__(self, cfg: PartConfig, source: Source, example: RawEpisode, keys: list[str] | None) -> None:
+        self.cfg = cfg
+        columns = example.columns
+
+        def parse(texts: list[str], setting: str) -> list[Column]:
+            return [
+                Column.parse(text, columns, f"column of {source.root} in dataset.{setting}") for text in texts
+            ]
+
+        own = {name: [key] for name, key in (source.names or {}).items() if key in columns}
+        if cfg.state is not None or source.names is None:
+            own["state"] = source.default_state(columns) if cfg.state is None else cfg.state
+        for name in cfg.vectors:
+            if not re.fullmatch(r"[\w.-]+", name) or name.split(".")[0] in (*STEP_KEYS, *_RESERVED):
+                raise CanterError(f"'{name}' cannot name an observation. Rename it in dataset.vectors.")
+        self.vectors = {
+            name: parse(texts, "state" if name == "state" else "vectors")
+            for name, texts in {**own, **cfg.vectors}.items()
+            if texts
+        }
+        self.actions = parse(
+            source.default_actions(columns) if cfg.actions is None else cfg.actions, "actions"
+        )
+        if not self.actions:
+            raise CanterError(f"{source.root} has no action. Set dataset.actions from: {', '.join(columns)}.")
+        self.cameras = _cameras(cfg, source, example)
+
+        used = {column.key for joined in [self.actions, *self.vectors.values()] for column in joined}
+        self.unused = [key for key in source.observed(columns) if key not in used]
+        offered = dict.fromkeys([*self.vectors, *self.cameras, "instruction"], Feature(()))
+        kept = Spec(offered, [], []).select(without_goal(keys)).observations
+        self.vectors = {name: value for name, value in self.vectors.items() if name in kept}
+        self.cameras = {name: value for name, value in self.cameras.items() if name in kept}
+
+    def rows(self, episode: RawEpisode) -> tuple[int, dict[str, np.ndarray]]:
+        """The number of steps kept, and all but cameras and text. Observations may have one more row."""
+        steps = episode.steps - self.cfg.drop_last
+        if steps < 1:
+            cut = f", and dataset.drop_last is {self.cfg.drop_last}" if self.cfg.drop_last else ""
+            raise CanterError(f"{episode.file}: the episode has {episode.steps} steps{cut}.")
+        read = {name: [column.read(episode) for column in joined] for name, joined in self.vectors.items()}
+        stored = min([episode.steps + episode.final, *(len(v) for values in read.values() for v in values)])
+        count = min(stored, steps + 1)
+        rows = {name: np.hstack([value[:count] for value in values]) for name, values in read.items()}
+        action = np.hstack([column.read(episode)[:steps] for column in self.actions])
+        rows["action"] = finite(self._rescale(action), f"{episode.file}: the rescaled action")
+        for key in STEP_KEYS[1:]:
+            values = (
+                np.zeros(episode.steps) if getattr(episode, key) is None else np.ravel(getattr(episode, key))
+            )
+            if len(values) != episode.steps:
+                raise CanterError(
+                    f"{episode.file}: {key} has {len(values)} values for {episode.steps} steps."
+                )
+            values = finite(values[:steps], f"{episode.file}: {key}")
+            rows[key] = values if key == "reward" else values != 0
+        if self.cfg.episode_end != "stored":
+            rows["terminated"] = (np.arange(steps) == steps - 1) & (self.cfg.episode_end == "terminated")
+        return count, rows
+
+    def _rescale(self, action: np.ndarray) -> np.ndarray:
+        for name, apply in ("scale", np.multiply), ("offset", np.add), ("mask", np.multiply):
+            values = getattr(self.cfg, f"action_{name}")
+            if len(values) not in (0, action.shape[1]) and (len(values) > 1 or name == "mask"):
+                raise CanterError(
+                    f"dataset.action_{name} has {len(values)} numbers, but the action has {action.shape[1]}."
+                )
+            action = apply(action, values) if values else action
+        return action
+
+
+_RESERVED = ("pixels", "instruction", "goal", "image", "images")
+
+
+def without_goal(keys: list[str] | None) -> list[str] | None:
+    return None if keys is None else [key.removeprefix(GOAL) for key in keys]
+
+
+def _cameras(cfg: PartConfig, source: Source, example: RawEpisode) -> dict[str, Camera]:
+    if cfg.image_size is not None and len(cfg.image_size) != 2:
+        raise CanterError(f"dataset.image_size={cfg.image_size} is impossible: write [height,width].")
+    kind = f"camera of {source.root} in dataset."
+    swapped = {find_key(name, example.cameras, kind + "bgr_cameras") for name in cfg.bgr_cameras}
+    known = {key: name for name, key in (source.names or {}).items()}
+    chosen = sorted(example.cameras) if cfg.cameras is None else cfg.cameras
+    cameras = {}
+    for text in chosen:
+        written, _, renamed = text.partition(":")
+        key = find_key(written, example.cameras, kind + "cameras")
+        usual = known.get(key, "pixels" if len(chosen) == 1 else f"pixels.{short_name(key)}")
+        name = f"pixels.{renamed}".replace("pixels.pixels", "pixels") if renamed else usual
+        if name in cameras or not re.fullmatch(r"[\w.-]+", name):
+            raise CanterError(f"'{name}' cannot name '{key}'. Set dataset.cameras with {key}:other_name.")
+        cameras[name] = Camera(key, tuple(cfg.image_size) if cfg.image_size else None, key in swapped)
+    return cameras
