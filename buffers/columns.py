@@ -39,12 +39,21 @@ class Column:
         low, high = (None if end is None else int(end) for end in (start, stop))
         return cls(find_key(name, keys, kind), low, high, rotation)
 
+    def __str__(self) -> str:
+        ends = ["" if end is None else str(end) for end in (self.start, self.stop)]
+        return ":".join([self.key, *(ends if any(ends) else []), *filter(None, [self.rotation])])
+
     def read(self, episode: RawEpisode) -> np.ndarray:
         """Finite float32 [rows, width], with one row per step and perhaps the final observation's."""
         where = f"{episode.file}: '{self.key}'"
         if self.key not in episode.columns:
             raise CanterError(f"{where} is absent, though other episodes have it.")
-        values = np.asarray(episode.columns[self.key]())
+        try:
+            values = np.asarray(episode.columns[self.key]())
+        except ValueError as error:
+            raise CanterError(
+                f"{where} does not fit the episode's {episode.steps} steps: {error}."
+            ) from error
         if len(values) not in (episode.steps, episode.steps + episode.final):
             raise CanterError(f"{where} has {len(values)} rows for an episode of {episode.steps} steps.")
         values = values.reshape(len(values), -1)

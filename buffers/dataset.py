@@ -11,11 +11,11 @@ import numpy as np
 
 from canter.buffers.cache import Cache, digest
 from canter.buffers.dataset_config import DatasetConfig
-from canter.buffers.episode import Episode
+from canter.buffers.episode import STEP_KEYS, Episode
 from canter.buffers.frames import CachedFrames, Frames, row_bytes
 from canter.buffers.mix import Mix
 from canter.buffers.part import Part
-from canter.buffers.shaping import STEP_KEYS, without_goal
+from canter.buffers.shaping import without_goal
 from canter.buffers.stats import Moments
 from canter.buffers.stored import StoredBuffer, StreamBuffer
 from canter.buffers.windows import Buffer
@@ -53,7 +53,12 @@ class Dataset:
     """One or more parts with the same features. With `cached` false, no frame is written to the cache."""
 
     def __init__(
-        self, cfg: DatasetConfig, needs_next: bool = False, keys: list[str] | None = None, cached: bool = True
+        self,
+        cfg: DatasetConfig,
+        needs_next: bool = False,
+        keys: list[str] | None = None,
+        cached: bool = True,
+        spare: bool = False,
     ) -> None:
         if not cfg.given:
             raise CanterError("There is no dataset. Set dataset.path.")
@@ -64,7 +69,7 @@ class Dataset:
         for prefix, part_cfg in cfg.parts.items():
             with _settings_under(prefix):
                 check_options(part_cfg, "dataset.")
-                self.parts.append(Part(part_cfg, cache, keys))
+                self.parts.append(Part(part_cfg, cache, keys, spare))
         self._check_alike()
         self.problems = [problem for part in self.parts for problem in _problems(part)]
 
@@ -140,7 +145,7 @@ class Dataset:
             )
             if blank := [name for name in frames.names if summaries[name]["min"] == summaries[name]["max"]]:
                 self.problems.append(
-                    f"{part.source.root}: {blank} show one flat colour. See dataset.cameras."
+                    f"{part.source.root}: one flat colour in {', '.join(blank)}. See dataset.cameras."
                 )
         stats = {key: reduce(Moments.__add__, (m[key] for m in moments)).summary() for key in moments[0]}
         rates = [part.fps for part in self.parts if part.fps]
@@ -168,8 +173,8 @@ class Dataset:
                 buffer = StreamBuffer(frames, spans, text_ids, needs_next, rows, pace)
                 if warn and rows < sum(span.frames for span in spans[:FEW_EPISODES]):
                     self.problems.append(
-                        f"{part.source.root} streams through fewer than {FEW_EPISODES} episodes at a time. Set "
-                        "dataset.image_size, or raise dataset.stream_gb or dataset.cache_gb."
+                        f"{part.source.root} streams through fewer than {FEW_EPISODES} episodes at a time. "
+                        "Set dataset.image_size, or raise dataset.stream_gb or dataset.cache_gb."
                     )
             if len(buffer):
                 buffers.append(buffer)
@@ -181,7 +186,10 @@ def _problems(part: Part) -> list[str]:
     if part.cfg.state is not None or not part.shaping.unused:
         return part.problems
     unused = ", ".join(part.shaping.unused)
-    return [*part.problems, f"{part.source.root}: not observed, unless dataset.state names them: {unused}."]
+    return [
+        *part.problems,
+        f"{part.source.root}: not observed, unless dataset.state or .cameras names them: {unused}.",
+    ]
 
 
 @contextmanager

@@ -38,7 +38,7 @@ class Span:
 
 
 class Part:
-    def __init__(self, cfg: PartConfig, cache: Cache, keys: list[str] | None = None) -> None:
+    def __init__(self, cfg: PartConfig, cache: Cache, keys: list[str] | None, spare: bool) -> None:
         if cfg.path is None:
             raise CanterError("There is no dataset. Set dataset.path.")
         self.cfg = cfg
@@ -47,7 +47,7 @@ class Part:
         if source.root in cache.folder.parents:
             raise CanterError(f"The cache would be inside {source.root}. Set dataset.cache_dir elsewhere.")
         train, valid = choose(cfg, source)
-        self.shaping = Shaping(cfg, source, self._example(train), keys)
+        self.shaping = Shaping(cfg, source, self._example(train), keys, spare)
         self.fps = cfg.fps or source.fps
 
         stamps = ((str(path), path.stat()) for path in source.files)
@@ -211,9 +211,10 @@ class Part:
 
 def blame(faults: list[tuple[int, CanterError]]) -> CanterError:
     """One message for bad episodes, with the setting that leaves them out."""
-    lines = [f"Episode {number}: {error}" for number, error in faults[:3]]
+    absent = all(isinstance(error, Missing) for _, error in faults)
+    lines = [f"Episode {number}: {error}" for number, error in faults[: 1 if absent else 3]]
     numbers = ",".join(str(number) for number, _ in faults)
-    if all(isinstance(error, Missing) for _, error in faults):
+    if absent:
         lines.append("To use only the complete episodes, set dataset.allow_missing=true or dataset.episodes.")
     elif len(faults) < MAX_FAULTS:
         lines.append(
@@ -225,7 +226,7 @@ def blame(faults: list[tuple[int, CanterError]]) -> CanterError:
 
 
 def _samples(path: Path, count: int = 16, size: int = 2**13) -> bytes:
-    """A file's length and evenly spaced blocks of it: all of a small file, at a fixed cost for a large one."""
+    """A file's length and evenly spaced blocks of it: all of a small file, and a sample of a large one."""
     length = path.stat().st_size
     with path.open("rb") as file:
         blocks = []

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from canter.buffers.dataset_config import PartConfig
-from canter.buffers.formats.base import Source
+from canter.buffers.formats.base import VALID_NAMES, Source
 from canter.utils.errors import CanterError, unknown
-
-VALID_NAMES = ("valid", "val", "validation", "test")
 
 
 def parse_episodes(items: Sequence[str | int], numbers: Sequence[int], setting: str) -> set[int]:
@@ -39,11 +37,9 @@ def choose(cfg: PartConfig, source: Source) -> tuple[list[int], list[int]]:
         raise CanterError("Set dataset.valid_fraction or dataset.valid_split, not both.")
     splits = {"all": source.numbers, "none": [], **source.splits}
     name = cfg.split or ("train" if "train" in splits else "all")
-    # robomimic pairs NAME_train with NAME_valid.
-    paired = [
-        name.removesuffix("train") + end for end in VALID_NAMES if cfg.split is None or name.endswith("train")
-    ]
-    paired = [other.removeprefix("all") for other in paired if not cfg.valid_fraction]
+    # robomimic pairs NAME_train with NAME_valid. Any other filter key stands alone.
+    stem = "" if name == "all" else name.removesuffix("train")
+    paired = [] if cfg.valid_fraction else [stem + end for end in VALID_NAMES]
     valid_name = cfg.valid_split or next((other for other in paired if other in splits), "none")
     for setting, value in ("split", name), ("valid_split", valid_name):
         if value not in splits:

@@ -8,12 +8,13 @@ import numpy as np
 
 from canter.buffers.columns import Column, find_key, finite
 from canter.buffers.dataset_config import PartConfig
+from canter.buffers.episode import STEP_KEYS
 from canter.buffers.formats.base import RawEpisode, Source, reading, short_name
 from canter.buffers.formats.images import resize
 from canter.utils.errors import CanterError
 from canter.utils.spec import GOAL, Feature, Spec
 
-STEP_KEYS = ("action", "reward", "terminated", "intervened")
+_RESERVED = (*STEP_KEYS, "pixels", "instruction", "goal", "image", "images")
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,11 @@ class Camera:
 
 
 class Shaping:
-    """The config's choices, resolved against the keys of one episode."""
+    """The config's choices, resolved against one episode's keys. `spare` also reads the unused columns."""
 
-    def __init__(self, cfg: PartConfig, source: Source, example: RawEpisode, keys: list[str] | None) -> None:
+    def __init__(
+        self, cfg: PartConfig, source: Source, example: RawEpisode, keys: list[str] | None, spare: bool
+    ) -> None:
         self.cfg = cfg
         columns = example.columns
 
@@ -55,7 +58,7 @@ class Shaping:
         if cfg.state is not None or source.names is None:
             own["state"] = source.default_state(columns) if cfg.state is None else cfg.state
         for name in cfg.vectors:
-            if not re.fullmatch(r"[\w.-]+", name) or name.split(".")[0] in (*STEP_KEYS, *_RESERVED):
+            if not re.fullmatch(r"[\w.-]+", name) or name.split(".")[0] in _RESERVED:
                 raise CanterError(f"'{name}' cannot name an observation. Rename it in dataset.vectors.")
         self.vectors = {
             name: parse(texts, "state" if name == "state" else "vectors")
@@ -71,6 +74,14 @@ class Shaping:
 
         used = {column.key for joined in [self.actions, *self.vectors.values()] for column in joined}
         self.unused = [key for key in source.observed(columns) if key not in used]
+        # A conversion carries these along, so that a later run can still ask for them.
+        names = {short_name(key): key for key in self.unused if spare}
+        self.spare = [name for name in names if name not in (*self.vectors, *_RESERVED, "state")]
+        self.vectors |= {name: [Column(names[name])] for name in self.spare}
+        self.unused = [key for key in self.unused if key not in map(names.get, self.spare)]
+        if cfg.cameras is None:
+            self.unused += sorted(example.cameras.keys() - {camera.key for camera in self.cameras.values()})
+        self.unread = [key for key in columns if key not in {*used, *map(names.get, self.spare)}]
         offered = dict.fromkeys([*self.vectors, *self.cameras, "instruction"], Feature(()))
         kept = Spec(offered, [], []).select(without_goal(keys)).observations
         self.vectors = {name: value for name, value in self.vectors.items() if name in kept}
@@ -113,9 +124,6 @@ class Shaping:
         return action
 
 
-_RESERVED = ("pixels", "instruction", "goal", "image", "images")
-
-
 def without_goal(keys: list[str] | None) -> list[str] | None:
     return None if keys is None else [key.removeprefix(GOAL) for key in keys]
 
@@ -126,7 +134,8 @@ def _cameras(cfg: PartConfig, source: Source, example: RawEpisode) -> dict[str, 
     kind = f"camera of {source.root} in dataset."
     swapped = {find_key(name, example.cameras, kind + "bgr_cameras") for name in cfg.bgr_cameras}
     known = {key: name for name, key in (source.names or {}).items()}
-    chosen = sorted(example.cameras) if cfg.cameras is None else cfg.cameras
+    usual_ones = [key for key in sorted(example.cameras) if key in known or "depth" not in key.lower()]
+    chosen = usual_ones if cfg.cameras is None else cfg.cameras
     cameras = {}
     for text in chosen:
         written, _, renamed = text.partition(":")

@@ -6,15 +6,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from canter.utils.errors import CanterError
 
 MAX_METADATA_BYTES = 2**29
-MAX_DEPTH = 16  # of nested groups and features
+MAX_DEPTH = 16  # of nested features
+MAX_EPISODES = 10**7
+VALID_NAMES = ("valid", "val", "validation", "test")
+T = TypeVar("T")
 
 _ROBOT = re.compile(
     r"state|proprio|robot|agent_pos|joint|qpos|qvel|effort|gripper|cartesian|eef|tcp|effector|(^|[_/.])ee_"
@@ -42,6 +47,16 @@ class RawEpisode:
     instruction: str | Sequence[str] = ""  # for the episode, or for each step
     success: bool | None = None
     problems: list[str] = field(default_factory=list)  # oddities that do not stop it from being used
+
+    def append_final(self, after: "RawEpisode") -> None:
+        """Continue columns and cameras with the one row that `after` has of them."""
+        self.final = True
+        for key in self.columns.keys() & after.columns.keys():
+            self.columns[key] = partial(
+                lambda a, b: np.concatenate([a(), b()]), self.columns[key], after.columns[key]
+            )
+        for key in self.cameras.keys() & after.cameras.keys():
+            self.cameras[key] = partial(lambda a, b: chain(a(), b()), self.cameras[key], after.cameras[key])
 
 
 class Source(ABC):
@@ -92,6 +107,19 @@ def short_name(key: str) -> str:
 def natural(text: object) -> list[str | int]:
     """Sorts demo_2 before demo_10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(text)))]
+
+
+def number_by_name(names: Sequence[T]) -> dict[int, T]:
+    """demo_7 and episode_7.hdf5 are episode 7. Where names do not give each its own number, positions do."""
+    endings = [re.search(r"_(\d{1,12})(\.\w+)?$", str(name)) for name in names]
+    numbered = {int(ending[1]): name for ending, name in zip(endings, names, strict=True) if ending}
+    return numbered if len(numbered) == len(names) else dict(enumerate(sorted(names, key=natural)))
+
+
+def succeeded(path: str) -> bool | None:
+    """DROID files each recording under success/ or failure/."""
+    folders = [folder for folder in path.split("/") if folder in ("success", "failure")]
+    return folders[-1] == "success" if folders else None
 
 
 def files_in(folder: Path, pattern: str = "*") -> list[Path]:

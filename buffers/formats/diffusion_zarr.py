@@ -2,13 +2,14 @@
 
 import itertools
 import zipfile
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from canter.buffers.formats.base import RawEpisode, Source, check_file, files_in, reading
+from canter.buffers.formats.base import RawEpisode, Source, files_in, reading
 from canter.buffers.formats.images import array_frames, is_camera, video_frames
 from canter.utils.errors import CanterError, require
 
@@ -22,27 +23,26 @@ class DiffusionZarr(Source):
         if root.is_dir():
             self.files = files_in(root)
             self.stored = {path.relative_to(root).as_posix() for path in self.files}
-            store, prefix = zarr.storage.LocalStore(root, read_only=True), ""
+            store = zarr.storage.LocalStore(root, read_only=True)
         else:
             self.files = [root]
             with zipfile.ZipFile(root) as archive:
                 self.stored = set(archive.namelist())
-            marks = [name for name in self.stored if name.endswith((".zgroup", "zarr.json"))]
-            store, prefix = _zip_store(zarr, root), min(marks, key=len, default="").rpartition("/")[0]
-        group = zarr.open_group(store, path=prefix, mode="r")
+            store = zarr.storage.ZipStore(root, mode="r")
+        nodes = {p.parent for p in map(PurePosixPath, self.stored) if p.name in (".zarray", "zarr.json")}
+        ends = [node for node in nodes if node.match("meta/episode_ends")]
+        if len(ends) != 1:
+            raise CanterError(f"{root} does not hold one meta/episode_ends array. Check dataset.path.")
+        data = ends[0].parents[1] / "data"  # a zip may hold the whole in a folder
         self.arrays: dict[str, Any] = {}
-        self.unreadable: list[str] = []
-        folder = f"{group['data'].path}/"
-        for name in sorted(
-            {key[len(folder) :].split("/")[0] for key in self.stored if key.startswith(folder)}
-        ):
+        for node in sorted(node for node in nodes - {node.parent for node in nodes} if data in node.parents):
             try:
-                if not name.startswith(".") and name != "zarr.json":
-                    self.arrays[name] = group["data"][name]
+                self.arrays[str(node.relative_to(data))] = zarr.open_array(store, path=str(node), mode="r")
             except ValueError as error:  # a codec that is not installed must not hide the other arrays
-                self.problems.append(f"{root}: data/{name} cannot be opened and is left out: {error}")
-        ends = group["meta/episode_ends"]
-        self.ends = [0, *self._rows(ends, 0, ends.shape[0]).tolist()]
+                self.problems.append(f"{root / node} cannot be opened and is left out: {error}")
+        array = zarr.open_array(store, path=str(ends[0]), mode="r")
+        self._check_chunks(array, 0, array.shape[0])
+        self.ends = [0, *array[:].tolist()]
         self.numbers = list(range(len(self.ends) - 1))
         if min(np.diff(self.ends), default=0) < 0:
             raise CanterError(f"{root}: meta/episode_ends must rise. Write the dataset again.")
@@ -59,7 +59,7 @@ class DiffusionZarr(Source):
             if is_camera(array.shape[1:], array.dtype):
                 episode.cameras[key] = partial(self._frames, array, start, stop)
             elif array.dtype.kind in "biuf":
-                episode.columns[key] = partial(self._column, array, start, stop)
+                episode.columns[key] = partial(self._rows, array, start, stop)
         for camera in self.cameras:
             path = episode.videos[f"camera_{camera}"] = self.videos / str(number) / f"{camera}.mp4"
             episode.cameras[f"camera_{camera}"] = partial(self._video, path, start, stop)
@@ -67,44 +67,39 @@ class DiffusionZarr(Source):
             episode.reward = episode.columns.pop("reward")()
         return episode
 
-    def _video(self, path: Path, start: int, stop: int) -> Any:
-        import av
+    def _video(self, path: Path, start: int, stop: int) -> Iterator[np.ndarray]:
+        times = self._rows(self.arrays["timestamp"], start, stop).reshape(-1)
+        return video_frames(path, times - times[0])
 
-        times = self._column(self.arrays["timestamp"], start, stop).reshape(-1)
-        with reading(path), av.open(str(path)) as container:
-            fps = float(container.streams.video[0].average_rate or 0)
-        return video_frames(path, fps, times - times[0])
-
-    def _frames(self, array: Any, start: int, stop: int) -> Any:
-        self._check(array, start, stop, self.ends[-1])
+    def _frames(self, array: Any, start: int, stop: int) -> Iterator[np.ndarray]:
+        self._check(array, start, stop)
         return array_frames(array, start, stop)
 
-    def _column(self, array: Any, start: int, stop: int) -> np.ndarray:
-        return self._rows(array, start, stop, self.ends[-1])
+    def _rows(self, array: Any, start: int, stop: int) -> np.ndarray:
+        self._check(array, start, stop)
+        return array[start:stop]
 
-    def _rows(self, array: Any, start: int, stop: int, total: int | None = None) -> np.ndarray:
-        self._check(array, start, stop, total)
-        with reading(self.root / array.path if self.root.is_dir() else self.root):
-            return array[start:stop]
-
-    def _check(self, array: Any, start: int, stop: int, total: int | None) -> None:
-        if total not in (None, array.shape[0]):
+    def _check(self, array: Any, start: int, stop: int) -> None:
+        if array.shape[0] != self.ends[-1]:
             raise CanterError(
-                f"{self.root / array.path} has {array.shape[0]} rows; the episodes need {total}."
+                f"{self.root / array.path} has {array.shape[0]} rows for {self.ends[-1]} steps."
             )
-        # zarr itself reads an absent chunk as its fill value, without a word.
+        self._check_chunks(array, start, stop)
+
+    def _check_chunks(self, array: Any, start: int, stop: int) -> None:
+        """Without a word, zarr reads an absent chunk as its fill value and Blosc reads past a cut-off one."""
         size = array.shards or array.chunks
+        blosc = "Blosc" in repr(array.compressors) and not array.shards
         grid = [range(-(-length // chunk)) for length, chunk in zip(array.shape, size, strict=True)]
         for index in itertools.product(range(start // size[0], -(-stop // size[0])), *grid[1:]):
             name = f"{array.path}/{array.metadata.encode_chunk_key(index)}"
+            path = self.root / name
             if name not in self.stored and not self.allow_missing:
                 raise CanterError(
-                    f"{self.root / name} is missing. If it was left out because it holds only "
-                    f"{array.fill_value}, set dataset.allow_missing=true."
+                    f"{path} is missing. If it was left out because it holds only {array.fill_value}, "
+                    "set dataset.allow_missing=true."
                 )
-            if name in self.stored and self.root.is_dir():
-                check_file(self.root / name)
-
-
-def _zip_store(zarr: Any, path: Path) -> Any:
-    return zarr.storage.ZipStore(path, mode="r")
+            if blosc and path.is_file():
+                with reading(path), path.open("rb") as file:
+                    if int.from_bytes(file.read(16)[12:], "little") != path.stat().st_size:
+                        raise ValueError("it is not as long as its header says")

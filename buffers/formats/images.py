@@ -39,9 +39,10 @@ def array_frames(array: Any, start: int = 0, stop: int | None = None) -> Iterato
     scale = None
     for low in range(start, stop, block):
         rows = array[low : min(low + block, stop)]
-        if rows.ndim < 4:
+        if rows.ndim < 3:
             yield from map(decode_picture, rows)
             continue
+        rows = rows[..., None] if rows.ndim == 3 else rows
         if rows.dtype != np.uint8:
             if not 0 <= rows.min() <= rows.max() <= 255:
                 raise CanterError(
@@ -55,7 +56,7 @@ def array_frames(array: Any, start: int = 0, stop: int | None = None) -> Iterato
 
 
 def video_frames(
-    path: Path, fps: float, times: np.ndarray, start: float = 0.0, count: int | None = None
+    path: Path, times: np.ndarray, start: float = 0.0, count: int | None = None
 ) -> Iterator[np.ndarray]:
     """One frame for each of `times`, from the `count` frames at `start` seconds, or from the whole file.
 
@@ -71,6 +72,7 @@ def video_frames(
         if count < len(times):
             raise CanterError(f"{path} has {count} frames for an episode of {len(times)} steps.")
         origin = float((stream.start_time or 0) * stream.time_base) + start
+        fps = float(stream.guessed_rate or stream.average_rate or 1)
         half = 0.5 / fps
         if start:
             container.seek(int((origin + half) / stream.time_base), stream=stream)
