@@ -16,13 +16,14 @@ class Mix:
     """Each buffer fills its weight's share of every batch. An empty one leaves its share to the others."""
 
     buffers: Sequence[Buffer]
-    weights: Sequence[float]
+    weights: Sequence[float] | None = None  # None draws every step equally often
 
     def __len__(self) -> int:
         return sum(map(len, self.buffers))
 
     def sample(self, window: Window, draw: Draw) -> TensorDict:
-        weights = np.array(self.weights) * [len(buffer) > 0 for buffer in self.buffers]
+        sizes = np.array([len(buffer) for buffer in self.buffers])
+        weights = sizes if self.weights is None else (sizes > 0) * self.weights
         # One random shift rounds all edges, so a share below one row still gets its due on average.
         edges = np.cumsum([0, *weights]) / weights.sum() * draw.size + draw.rng().random()
         edges = np.minimum(edges.astype(int), draw.size).tolist()

@@ -1,6 +1,7 @@
 """Replay of collected experience, in a ring of rows that are numbered from the start of the run."""
 
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -133,5 +134,5 @@ class Replay(EpisodeBuffer):
             if known == self._floor:  # whose beginning was overwritten before it was saved
                 self.table.append(known - 1, known - 1, known - 1, starts=0)
             self.table.extend_last(edges[1] - known)
-        for first, end in zip(edges[1:-1], edges[2:], strict=True):
+        for first, end in pairwise(edges[1:]):
             self.table.append(first, end - 1, end - 1, starts=end - 1 - first)

@@ -1,14 +1,44 @@
 """What a simulator must provide, and the settings that all environments share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from canter.utils.options import option
+from canter.utils.spec import Spec
 
 Observation = dict[str, np.ndarray]
+
+
+def gather(raw: Any) -> Observation:
+    """Turn an array, or nested dicts and tuples of arrays, into canter's observation keys.
+
+    Images become `pixels`, or `pixels.<name>` if there are several. The rest is joined into `state` in the
+    order of its sorted keys.
+    """
+    vectors, images = [], {}
+    for name, value in _leaves(raw, ""):
+        if value.ndim == 3 and value.dtype == np.uint8:
+            images[name] = value.copy()
+        else:
+            vectors.append(value.ravel())
+    observation = {
+        "pixels" if len(images) == 1 else f"pixels.{name}": image for name, image in images.items()
+    }
+    if vectors:
+        observation["state"] = np.concatenate(vectors, dtype=np.float32)
+    return observation
+
+
+def _leaves(raw: Any, path: str) -> Iterator[tuple[str, np.ndarray]]:
+    if isinstance(raw, dict | tuple):
+        for key, value in enumerate(raw) if isinstance(raw, tuple) else sorted(raw.items()):
+            yield from _leaves(value, f"{path}.{key}" if path not in ("", "pixels") else str(key))
+    else:
+        yield path, np.asarray(raw)
 
 
 class Diverged(Exception):
@@ -55,20 +85,25 @@ class Simulator(ABC):
 @dataclass
 class EnvConfig:
     simulator: str = option("none", "The kind of environment; set by the `env` group.")
-    name: str = option("none", "The domain, or the environment's id.")
+    name: str = option("", "The domain, or the environment's id.")
     task: str = option("", "The task within the domain, if it has several.")
     action_repeat: int = option(1, "Simulator steps per decision; their rewards are summed.", ge=1)
     max_episode_steps: int | None = option(
         None, "Time limit in simulator steps; null takes the task's own.", ge=1
     )
-    replayable: bool = option(
-        True,
-        "A resumed run rebuilds its unfinished episode by repeating the actions. Set false for a real robot.",
+    real: bool = option(
+        False, "A real robot: never open it twice, and never repeat its past actions to resume an episode."
     )
 
     @property
     def label(self) -> str:
         return f"{self.name}-{self.task}" if self.task else self.name
+
+    def check(self) -> None:
+        """Raise `CanterError` for settings that cannot work, without loading the simulator."""
+
+    def adopt(self, dataset: Spec, env_args: dict[str, Any] | None) -> None:
+        """Fill in the settings that a dataset recorded in this environment knows, such as its cameras."""
 
     def make(self, pixels: bool) -> Simulator:
         """Build one simulator. With `pixels`, its observations include camera images."""

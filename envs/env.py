@@ -111,7 +111,7 @@ class Env(EnvBase):
     which would cost more than the physics of most tasks.
     """
 
-    def __init__(self, cfg: EnvConfig, count: int = 1, pixels: bool = False) -> None:
+    def __init__(self, cfg: EnvConfig, count: int = 1, pixels: bool = False, workers: int = 0) -> None:
         super().__init__(batch_size=torch.Size([count]))
         self.cfg, self.count = cfg, count
         self.slots = Slots(cfg, count, pixels)

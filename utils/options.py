@@ -36,6 +36,9 @@ def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.
         value = getattr(config, field.name)
         if dataclasses.is_dataclass(value):
             yield from walk(value, f"{prefix}{field.name}.")
+        elif isinstance(value, dict) and any(map(dataclasses.is_dataclass, value.values())):
+            for name, item in value.items():
+                yield from walk(item, f"{prefix}{field.name}.{name}.")
         else:
             yield f"{prefix}{field.name}", config, field
 

@@ -1,0 +1,119 @@
+"""The Agent contract."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.agents.config import AgentConfig
+from canter.agents.graphs import Graphs
+from canter.agents.networks.targets import Target
+from canter.utils.spec import Spec, Window
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+Metrics = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tensors of a batch of windows; `utils.spec.Window` gives their shapes."""
+
+    observation: dict[str, Tensor]
+    action: Tensor
+    reward: Tensor
+    terminated: Tensor
+    valid: Tensor
+
+    @classmethod
+    def of(cls, windows: "TensorDict") -> "Batch":
+        return cls(**windows.to_dict())
+
+    def tensors(self) -> list[Tensor]:
+        return [self.action, self.reward, self.terminated, self.valid, *self.observation.values()]
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Batch":
+        """The inverse of `tensors`."""
+        return Batch(dict(zip(self.observation, tensors[4:], strict=True)), *tensors[:4])
+
+    def observation_at(self, index: int) -> dict[str, Tensor]:
+        """What the policy would see at `Window.observe_at[index]`."""
+        return {key: value[:, index] for key, value in self.observation.items()}
+
+
+class Policy(nn.Module, ABC):
+    """An agent's acting state: the weights and normalisation that turn observations into actions.
+
+    It remembers nothing between calls; `agents.controller.Controller` keeps each environment's history and
+    queued actions.
+    """
+
+    # If set, the policy is asked at every step, and its overlapping predictions are averaged with weights
+    # exp(-ensemble_decay * i), where i = 0 is the oldest.
+    ensemble_decay: float | None = None
+
+    @abstractmethod
+    def forward(self, observation: Mapping[str, Tensor], explore: bool = False) -> Tensor:
+        """From {key: [batch, history, *shape]} to [batch, steps, action_dim], both in the robot's units."""
+
+
+class Agent(nn.Module, ABC):
+    """A learning method. All its state is in `state_dict()` and `counters`, which checkpoints hold.
+
+    A subclass sets `window` and `policy`, and writes `learn`.
+    """
+
+    window: Window
+    policy: Policy
+    uniform_warmup = True  # whether warm-up actions are uniform, or the untrained policy's
+
+    def __init__(self, cfg: AgentConfig, spec: Spec) -> None:
+        super().__init__()
+        self.cfg: Any = cfg
+        self.spec = spec
+        self.device = torch.device(cfg.device)
+        self.counters: dict[str, float] = {"updates": 0}
+        self._graphs = Graphs(self)
+
+    @abstractmethod
+    def learn(self, batch: Batch, **schedule: bool) -> Metrics:
+        """One gradient step, in place. Returns scalar tensors.
+
+        It may be recorded once and replayed (`agents.graphs`), so it must not read a tensor's value in Python
+        or change a Python object.
+        """
+
+    def schedule(self, updates: int) -> dict[str, bool]:
+        """The arguments of `learn` after `updates` updates, such as whether the actor is due."""
+        return {}
+
+    def update(self, windows: "TensorDict") -> Metrics:
+        metrics = self._graphs.run(Batch.of(windows), self.schedule(int(self.counters["updates"])))
+        self.counters["updates"] += 1
+        return metrics
+
+    def observe(self, reward: float, done: bool, warmup: bool) -> None:
+        """Hear of a collected step, for running statistics and exploration schedules."""
+
+    def diagnose(self, batch: Batch) -> dict[str, float]:
+        """Run the networks without learning, and return measures that are too costly for every update."""
+        self.policy(batch.observation_at(0))
+        return {}
+
+    def adopt_policy(self) -> None:
+        """`policy` was loaded alone: start the training state from it."""
+        for module in self.modules():
+            if isinstance(module, Target):
+                module.follow(1.0)
+
+    def mixed_precision(self) -> AbstractContextManager[Any]:
+        """Wraps forward passes. It caches cast weights, so no optimiser step may come inside."""
+        enabled = self.cfg.precision == "bf16"
+        return torch.autocast(
+            self.device.type, torch.bfloat16, enabled, cache_enabled=not self.cfg.cuda_graphs
+        )

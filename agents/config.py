@@ -1,0 +1,47 @@
+"""The settings that agents share."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from canter.utils.options import option
+from canter.utils.spec import Spec
+
+if TYPE_CHECKING:
+    from canter.agents.base import Agent
+
+
+@dataclass
+class AgentConfig:
+    """An agent with only these settings learns from a dataset alone."""
+
+    kind: str = option("", "The implementation; set by the `agent` group.")
+    name: str = option("", "The name in run folders and reports; set by the `agent` group.")
+    obs_types: list[str] | None = option(None, "The observations that the agent sees; null means all.")
+    batch_size: int = option(256, "Windows per update, over all processes.", ge=1)
+    logging_freq: int = option(100, "Updates between rows of `train/*` metrics.", ge=1)
+    device: str = option("cpu", "Follows the top-level `device`.")
+    precision: str = option("fp32", "Follows the top-level `precision`.")
+    compile: bool | str = option(False, "Follows the top-level `compile`.")
+    cuda_graphs: bool = option(False, "Follows the top-level `cuda_graphs`.")
+    verbose: bool = option(False, "Follows the top-level `verbose`.")
+
+    def check(self) -> None:
+        """Raise `CanterError` for settings that are possible alone but not together."""
+
+    def build(self, spec: Spec) -> "Agent":
+        raise NotImplementedError
+
+
+@dataclass
+class RLConfig(AgentConfig):
+    """An agent that learns from rewards, and so can collect its own experience."""
+
+    obs_types: list[str] | None = option(
+        ["state"], "The observations that the agent sees: state, pixels or both."
+    )
+    utd_ratio: float = option(1.0, "Updates per decision.", gt=0)
+    update_every: str = option(
+        "step", "Whether the updates follow every step or every episode.", choices=("step", "episode")
+    )
+    gamma: float = option(0.99, "Discount per decision.", ge=0, le=1)
+    nstep: int = option(1, "Rewards summed before the critic's target bootstraps.", ge=1, le=1000)

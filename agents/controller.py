@@ -1,0 +1,62 @@
+"""Per-environment acting state: observation history, queued actions and temporal ensembling."""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from canter.agents.base import Agent
+
+Observation = Mapping[str, np.ndarray]
+
+
+class Controller:
+    """Plays an agent's policy in any number of slots. Training and evaluation each have their own."""
+
+    def __init__(self, agent: Agent, explore: bool = False) -> None:
+        self.policy, self.window, self.device = agent.policy, agent.window, agent.device
+        self.explore = explore
+        self._history: dict[int, deque[Observation]] = {}
+        # For each slot, what is left of the chunks that were predicted for it, oldest first.
+        self._plans: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+
+    def reset(self, slot: int) -> None:
+        self._history.pop(slot, None)
+        self.replan(slot)
+
+    def replan(self, slot: int) -> None:
+        self._plans.pop(slot, None)
+
+    def remember(self, slots: Sequence[int], observations: Sequence[Observation]) -> None:
+        """Take note of observations; `act` does this itself. An episode's first fills the whole history."""
+        for slot, observation in zip(slots, observations, strict=True):
+            if slot in self._history:
+                self._history[slot].append(observation)
+            else:
+                self._history[slot] = deque([observation] * self.window.history, self.window.history)
+
+    def act(self, slots: Sequence[int], observations: Sequence[Observation]) -> np.ndarray:
+        """One action per slot, as [slots, action_dim]."""
+        self.remember(slots, observations)
+        asking = [slot for slot in slots if self.policy.ensemble_decay is not None or not self._plans[slot]]
+        if asking:
+            for slot, chunk in zip(asking, self._predict(asking), strict=True):
+                self._plans[slot].append(chunk)
+        return np.array([self._next_action(slot) for slot in slots])
+
+    def _predict(self, slots: Sequence[int]) -> np.ndarray:
+        observation = {}
+        for key in self.window.keys:
+            stacked = np.array([[each[key] for each in self._history[slot]] for slot in slots])
+            observation[key] = torch.from_numpy(stacked).to(self.device)
+        with torch.inference_mode():
+            return self.policy(observation, self.explore).numpy(force=True)
+
+    def _next_action(self, slot: int) -> np.ndarray:
+        plans = self._plans[slot]
+        self._plans[slot] = [plan[1:] for plan in plans if len(plan) > 1]
+        if self.policy.ensemble_decay is None:
+            return plans[0][0]
+        weights = np.exp(-self.policy.ensemble_decay * np.arange(len(plans), dtype=np.float32))
+        return np.average([plan[0] for plan in plans], axis=0, weights=weights)

@@ -1,0 +1,102 @@
+"""Experience from an environment in this process."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from canter.agents.controller import Controller, Observation
+from canter.envs.env import Env
+from canter.envs.rollout import Step, rollout
+from canter.experience import Experience, Source
+from canter.videos import Camera
+
+log = logging.getLogger(__name__)
+
+
+def episode_seed(*identity: int) -> int:
+    """A training episode's seed. It has bit 31 set, so it is never an evaluation seed."""
+    return int(np.random.SeedSequence(identity).generate_state(1)[0]) | 2**31
+
+
+class Collector(Source, Controller):
+    """Takes one step whenever the loop is idle.
+
+    Simulators cannot be saved in general. So a checkpoint keeps the actions of the unfinished episode, and
+    resuming plays them again from that episode's seed.
+    """
+
+    def __init__(self, experience: Experience, env: Env, camera: Camera) -> None:
+        Source.__init__(self, experience)
+        Controller.__init__(self, experience.agent, explore=True)
+        self.env, self.camera = env, camera
+        cfg, spec = experience.cfg, experience.agent.spec
+        self._uniform_warmup = experience.agent.uniform_warmup and not (cfg.offline_steps or cfg.checkpoint)
+        self._low, self._high = np.array([spec.action_low, spec.action_high], np.float32)
+        self._taken: list[np.ndarray] = []
+        self._to_repeat: deque[np.ndarray] = deque()
+        self._filmed_after: list[int] | None = None
+        self._steps = self._rollout()
+
+    def _rollout(self) -> Iterator[Step]:
+        episodes = count(self.experience.progress.episode)
+        return rollout(
+            self.env, self, (episode_seed(self.experience.cfg.seed, number) for number in episodes)
+        )
+
+    def act(self, slots: Sequence[int], observations: Sequence[Observation]) -> np.ndarray:
+        if self._to_repeat:
+            self.remember(slots, observations)
+            action = self._to_repeat.popleft()
+        elif self._uniform_warmup and self.experience.warming_up:
+            self.remember(slots, observations)
+            action = self._low + (self._high - self._low) * torch.rand(len(self._low)).numpy()
+        else:
+            action = super().act(slots, observations)[0]
+        self._taken.append(action)
+        return action[None]
+
+    def collect(self, idle: bool) -> None:
+        if not idle:
+            return
+        progress = self.experience.progress
+        if (
+            self.experience.cfg.capture_train_video
+            and not self._taken
+            and self._filmed_after != progress.evaluated
+        ):
+            self._filmed_after = progress.evaluated
+            self.camera.start("train", progress.update, self.env)
+        step = next(self._steps)
+        self.camera.follow("train", step)
+        if step.done:
+            self._taken = []
+        self.experience.add(step)
+
+    def state(self) -> Any:
+        return np.array(self._taken).tolist()
+
+    def restore(self, state: Any) -> None:
+        self._steps = self._rollout()
+        if not state:
+            return
+        if self.env.cfg.real or not self._repeat(np.array(state, np.float32)):
+            log.warning("The unfinished episode cannot be rebuilt in this environment, so a new one begins.")
+            self.experience.cut()
+            self._taken = []
+            self._to_repeat.clear()
+            self._steps = self._rollout()
+
+    def _repeat(self, actions: np.ndarray) -> bool:
+        """Play `actions`, and say whether they led to the observation that the replay buffer ends with."""
+        self._to_repeat.extend(actions)
+        for step in islice(self._steps, len(actions)):
+            if step.done:
+                return False
+        replay, seen = self.experience.online, step.next_observation or {}
+        newest = replay.rows(replay.written - 1, replay.written)
+        return all(np.array_equal(newest[key][0], seen[key]) for key in replay.spec.observations)

@@ -1,0 +1,76 @@
+"""`canter eval`: score a run's policy."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, closing, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from canter.run import Run
+from canter.utils.errors import CanterError
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("canter eval", description="Score a run's policy, with 95% intervals.")
+    parser.add_argument("run", help="a run folder")
+    parser.add_argument("--episodes", type=int, default=20, help="how many to play (default: 20)")
+    parser.add_argument(
+        "--seed", type=int, default=1000, help="episode i starts from this plus i (default: 1000)"
+    )
+    parser.add_argument("--checkpoint", default="best", help="best (the default), last or a number")
+    parser.add_argument("--device", default="cuda", help="cpu, or cuda where there is a GPU (the default)")
+    parser.add_argument("--record", type=Path, metavar="DIR", help="write the episodes as a LeRobot dataset")
+    parser.add_argument("--video", type=Path, metavar="DIR", help="film the first episode")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    options = parser.parse_args(arguments)
+    if options.episodes < 1 or not 0 <= options.seed < 2**30:
+        raise CanterError("--episodes must be at least 1, and --seed between 0 and 2**30.")
+    with redirect_stdout(sys.stderr):  # some simulators print as they load
+        result = _evaluate(options)
+    if options.json:
+        print(json.dumps(result))
+        return
+    print(f"checkpoint {result['checkpoint']}, {options.episodes} episodes from seed {options.seed}")
+    for name, (low, high) in result["intervals"].items():
+        print(f"{name:17}{result[name]:10.3f}   95% interval {low:.3f} to {high:.3f}")
+
+
+def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
+    run = Run(options.run)
+    number = run.checkpoint(options.checkpoint).name
+
+    from canter.deploy import load_agent
+    from canter.envs.rollout import Step
+    from canter.evaluation import interval, open_env, play, scores
+    from canter.resume import saved_config
+    from canter.videos import Camera
+
+    cfg = saved_config(run)
+    if cfg.env.simulator == "none":
+        raise CanterError(f"{run.dir} was trained with env=none, so it has no environment to be scored in.")
+    agent = load_agent(run, number, options.device)
+    with ExitStack() as cleanup:
+        env = cleanup.enter_context(closing(open_env(cfg, cfg.env, agent, options.episodes)))
+        watchers: list[Callable[[Step], None]] = []
+        if options.record:
+            from canter.recording import Recorder
+
+            watchers.append(
+                cleanup.enter_context(closing(Recorder(options.record, env.task_spec, cfg.env.label))).add
+            )
+        if options.video:
+            camera = cleanup.enter_context(closing(Camera(options.video)))
+            camera.start("eval", int(number) if number.isdecimal() else 0, env)
+            watchers.append(lambda step: camera.follow("eval", step))
+        seeds = range(options.seed, options.seed + options.episodes)
+        measures = scores(play(agent, env, seeds, cfg.eval_stop_on_success, watchers))
+    return {
+        "episodic_success": None,
+        **{name: values.mean() for name, values in measures.items()},
+        "intervals": {name: interval(name, values) for name, values in measures.items()},
+        "checkpoint": number,
+        "episodes": options.episodes,
+        "seed": options.seed,
+    }

@@ -1,0 +1,45 @@
+"""`canter train`: Hydra's command line in front of `train`."""
+
+import os
+import sys
+from unittest import mock
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+
+def main(arguments: list[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
+        from canter.cfgs.help import help_text
+
+        print(help_text([argument for argument in arguments if "=" in argument]))
+        return
+
+    from canter.cfgs.compose import explained, prepare
+
+    # Hydra reads sys.argv, and prints errors in its own way unless this variable is set.
+    with (
+        mock.patch.object(sys, "argv", [sys.argv[0], *arguments]),
+        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        explained(),
+    ):
+        prepare([argument for argument in arguments if "=" in argument and not argument.startswith("-")])
+        hydra.main("pkg://canter.cfgs", "train", version_base="1.3")(job)()
+
+
+def job(composed: DictConfig) -> float | None:
+    """One run. Returns its score, which Hydra's sweepers optimise."""
+    from canter.cfgs.compose import typed_keys
+    from canter.cfgs.settle import settle
+
+    launch = HydraConfig.get()
+    composed.typed_keys = typed_keys(launch.overrides.task)
+    if launch.mode == RunMode.MULTIRUN or (composed.run_dir is None and launch.run.dir != "."):
+        composed.run_dir = launch.runtime.output_dir
+    cfg = settle(composed, launch.runtime.cwd)
+
+    from canter.training import train  # after the checks, which should not wait for TorchRL to load
+
+    return train(cfg).score

@@ -1,0 +1,144 @@
+"""What a run tells: metrics.jsonl, the trackers, and a progress bar or plain lines."""
+
+import json
+import logging
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import colorlog
+from tqdm import tqdm
+
+from canter.cfgs.train import TrainConfig
+from canter.experience import Progress
+from canter.trackers import TensorBoard, Tracker, WandB
+
+log = logging.getLogger(__name__)
+
+PLAIN_LINE_SECONDS = 30
+_SHOWN = {"rollout/episodic_return": "return", "train/loss": "loss", "eval/episodic_return": "eval"}
+
+
+class _AboveBar(logging.StreamHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with tqdm.external_write_mode(sys.stdout):
+            super().emit(record)
+
+
+@contextmanager
+def logging_to(folder: Path) -> Iterator[None]:
+    """Send canter's messages to the terminal, in colour, and to train.log."""
+    logger = logging.getLogger("canter")
+    console, file = _AboveBar(sys.stdout), logging.FileHandler(folder / "train.log", encoding="utf-8")
+    console.setFormatter(
+        colorlog.ColoredFormatter("%(log_color)s%(asctime)s%(reset)s %(message)s", "%X", stream=sys.stdout)
+    )
+    console.addFilter(lambda record: not record.exc_info)  # whoever catches the exception shows it
+    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    before = logger.level, logger.propagate, logger.handlers
+    logger.propagate, logger.handlers = False, [*logger.handlers, console, file]
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        level, logger.propagate, logger.handlers = before
+        logger.setLevel(level)
+        file.close()
+
+
+class Journal:
+    def __init__(self, cfg: TrainConfig, folder: Path, run_id: str, progress: Progress, size: int) -> None:
+        """Rows past the first `size` bytes are from after the checkpoint, and will be made again."""
+        self.progress, self.verbose = progress, cfg.verbose
+        self._started = time.monotonic() - progress.elapsed_time
+        self._file = (folder / "metrics.jsonl").open("ab", buffering=0)
+        self._file.truncate(min(size, self._file.tell()))
+        self._trackers: list[Tracker] = []
+        if cfg.use_wandb:
+            self._guarded("W&B", lambda: self._trackers.append(WandB(cfg, folder, run_id)))
+        if cfg.use_tensorboard:
+            self._guarded(
+                "TensorBoard", lambda: self._trackers.append(TensorBoard(cfg, folder, self.counters()))
+            )
+        self._bar: tqdm | None = None
+        self._is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._latest: dict[str, str] = {}
+        self._shown = time.monotonic()
+
+    def counters(self) -> dict[str, float]:
+        progress = self.progress
+        progress.elapsed_time = round(time.monotonic() - self._started, 3)
+        return {key: getattr(progress, key) for key in ("env_step", "update", "episode", "elapsed_time")}
+
+    def write(self, metrics: dict[str, float]) -> None:
+        row = self.counters() | {key: value for key, value in metrics.items() if math.isfinite(value)}
+        self._file.write(f"{json.dumps(row)}\n".encode())
+        self._tell(lambda tracker: tracker.row(row))
+        self._latest |= {label: f"{row[key]:.4g}" for key, label in _SHOWN.items() if key in row}
+        headline = {k: v for k, v in row.items() if k.startswith(("eval", "valid")) and "length" not in k}
+        if shown := (metrics if self.verbose else headline):
+            values = ", ".join(f"{key} {value:.4g}" for key, value in shown.items())
+            log.info(f"step {row['env_step']}, update {row['update']}: {values}")
+
+    def media(self, name: str, path: Path) -> None:
+        self._tell(lambda tracker: tracker.media(name, path, self.counters()))
+
+    def show(self, done: int, total: int, unit: str) -> None:
+        """Move the progress bar. Off a terminal, write it as a plain line now and then."""
+        if self._bar is None or self._bar.unit != f" {unit}":
+            self._close_bar()
+            self._bar = tqdm(
+                initial=done,
+                total=total,
+                unit=f" {unit}",
+                dynamic_ncols=True,
+                mininterval=0.5,
+                smoothing=0.1,
+                file=sys.stderr if self._is_live else _Nowhere(),
+            )
+        self._bar.set_postfix(self._latest, refresh=False)
+        self._bar.update(done - self._bar.n)
+        if not self._is_live and time.monotonic() - self._shown > PLAIN_LINE_SECONDS:
+            self._shown = time.monotonic()
+            log.info(tqdm.format_meter(**{**self._bar.format_dict, "ncols": 0}))
+
+    def sync(self) -> int:
+        """Put the rows on disk, and return their size in bytes."""
+        self.counters()
+        os.fsync(self._file.fileno())
+        return os.fstat(self._file.fileno()).st_size
+
+    def close(self, failed: bool) -> None:
+        self._close_bar()
+        self._file.close()
+        self._tell(lambda tracker: tracker.close(failed))
+
+    def _close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _tell(self, message: Callable[[Tracker], None]) -> None:
+        for tracker in list(self._trackers):
+            if not self._guarded(type(tracker).__name__, lambda tracker=tracker: message(tracker)):  # type: ignore[misc]
+                self._trackers.remove(tracker)
+
+    @staticmethod
+    def _guarded(name: str, action: Callable[[], None]) -> bool:
+        try:
+            action()
+        except Exception as error:
+            log.warning(f"{name} failed and is switched off; metrics.jsonl has everything. {error!r}")
+            return False
+        return True
+
+
+class _Nowhere:
+    def write(self, text: str) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass

@@ -1,0 +1,163 @@
+"""Building the parts of a run from its config, and refusing what cannot work before any of it starts."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import torch
+
+from canter.agents.base import Agent
+from canter.agents.config import AgentConfig, RLConfig
+from canter.batches import Batches
+from canter.buffers.dataset import Dataset, open_dataset
+from canter.buffers.mix import Mix
+from canter.buffers.replay import row_bytes
+from canter.buffers.windows import Buffer
+from canter.cfgs.settle import collects
+from canter.cfgs.train import TrainConfig
+from canter.collector import Collector
+from canter.envs.env import Env
+from canter.evaluation import Evaluator
+from canter.experience import Experience, Progress, Source
+from canter.matching import check_match
+from canter.ranks import Ranks
+from canter.utils.devices import has_compiler, has_fast_bf16
+from canter.utils.errors import CanterError
+from canter.utils.spec import Spec
+from canter.videos import Camera
+
+# `auto` goes by the work of a run: its updates times the agent's weights times the batch size, where an
+# update of small networks counts as SMALL_UPDATE, because its time goes to overhead that compiling removes.
+SMALL_UPDATE = 2e8
+WORTH_COMPILING = 4e12
+
+
+def build_agent(cfg: AgentConfig, spec: Spec) -> Agent:
+    with torch.device(cfg.device):
+        return cfg.build(spec)
+
+
+class Parts:
+    def __init__(self, cfg: TrainConfig, ranks: Ranks, cleanup: ExitStack) -> None:
+        """Also replaces the `auto` settings of `cfg` by what they mean here."""
+        self.cfg, self.ranks, self.progress = cfg, ranks, Progress()
+        self._check_ranks()
+        self.dataset: Dataset | None = None
+        if cfg.dataset.given:
+            self.dataset = open_dataset(cfg.dataset, isinstance(cfg.agent, RLConfig), cfg.agent.obs_types)
+        self.env = self._open_env(cleanup)
+        spec = self._spec()
+        decisions = self._planned_decisions()
+        self._check_memory(spec, decisions)
+
+        torch.manual_seed(cfg.seed)
+        self.agent = build_agent(cfg.agent, spec)
+        self._resolve_auto(decisions)
+
+        self.experience = Experience(cfg, self.agent, self.progress, expected_rows=int(1.05 * decisions) + 2)
+        self.batches = Batches(self._buffer(), self.agent.window, cfg.agent.batch_size, cfg.seed, ranks)
+        self.camera = Camera(Path(str(cfg.run_dir), "videos"), cfg.keep_videos)
+        self.source = Source(self.experience)
+        if self.env is not None and collects(cfg):
+            self.source = Collector(self.experience, self.env, self.camera)
+        self.evaluator = Evaluator(cfg, self.agent, self.camera, self.env if cfg.env.real else None)
+        for part in (self.camera, self.source, self.evaluator):
+            cleanup.callback(part.close)
+
+    @property
+    def completion(self) -> tuple[int, int, str]:
+        """How much of the current phase is done, its total, and the unit."""
+        if self.progress.update < self.cfg.offline_steps or not collects(self.cfg):
+            return self.progress.update, self.cfg.offline_steps, "updates"
+        return self.experience.budget
+
+    @property
+    def is_spent(self) -> bool:
+        return self.experience.complete and self.progress.update >= self.experience.earned_updates
+
+    def _check_ranks(self) -> None:
+        cfg, count = self.cfg, self.ranks.count
+        if count > 1 and collects(cfg):
+            raise CanterError(
+                "Several processes can share only offline training. Start one, or set num_episodes=0."
+            )
+        if count > 1 and cfg.compile is True:
+            raise CanterError("compile=true works only in a single process. Set compile=false.")
+        if cfg.agent.batch_size % count:
+            raise CanterError(
+                f"agent.batch_size={cfg.agent.batch_size} does not divide among {count} processes."
+            )
+
+    def _open_env(self, cleanup: ExitStack) -> Env | None:
+        cfg = self.cfg
+        if cfg.env.simulator == "none" or not self.ranks.is_main:
+            return None
+        if self.dataset is not None:
+            cfg.env.adopt(self.dataset.spec, self.dataset.env_args)
+            pixels = any(feature.is_image for feature in self.dataset.spec.observations.values())
+        else:
+            pixels = any(name.startswith("pixels") for name in cfg.agent.obs_types or ())
+        env = Env(cfg.env, pixels=pixels)
+        cleanup.callback(env.close)
+        return env
+
+    def _spec(self) -> Spec:
+        cfg = self.cfg
+        if self.dataset is not None and self.env is not None:
+            check_match(self.dataset.spec, self.env.task_spec, cfg.env.label)
+        if self.env is not None and isinstance(cfg.agent, RLConfig) and self.ranks.count == 1:
+            return self.env.task_spec.select(cfg.agent.obs_types)
+        assert self.dataset is not None
+        return self.dataset.spec
+
+    def _planned_decisions(self) -> int:
+        """The most that the budget can come to."""
+        cfg = self.cfg
+        if self.env is None or not collects(cfg):
+            return 0
+        if cfg.num_steps is not None:
+            return -(-cfg.num_steps // cfg.env.action_repeat)
+        return cfg.num_episodes * -(-self.env.max_episode_steps // cfg.env.action_repeat)
+
+    def _check_memory(self, spec: Spec, decisions: int) -> None:
+        rows, size, memory = min(self.cfg.buffer_size, decisions), row_bytes(spec), _memory_limit()
+        if rows * size > 0.9 * memory:
+            raise CanterError(
+                f"The replay buffer would grow to {rows * size / 1e9:.1f} GB ({rows:,} observations), but there "
+                f"are {memory / 1e9:.1f} GB of memory. Set buffer_size={int(0.7 * memory / size)} or less."
+            )
+
+    def _resolve_auto(self, decisions: int) -> None:
+        cfg = self.cfg
+        per_update = cfg.agent.batch_size * sum(weight.numel() for weight in self.agent.parameters())
+        if cfg.precision == "auto":  # casting costs small networks more than the products gain
+            faster = has_fast_bf16(cfg.device) and per_update > SMALL_UPDATE
+            cfg.precision = cfg.agent.precision = "bf16" if faster else "fp32"
+        if cfg.compile == "auto":
+            updates = cfg.offline_steps + (decisions and decisions * cfg.agent.utd_ratio)
+            pays = updates * max(per_update, SMALL_UPDATE) >= WORTH_COMPILING
+            possible = has_compiler() and cfg.device == "cpu" and self.ranks.count == 1
+            cfg.compile = cfg.agent.compile = pays and possible
+
+    def _buffer(self) -> Buffer:
+        online, interventions = self.experience.online, self.experience.interventions
+        if self.dataset is not None and not collects(self.cfg):
+            return self.dataset.train
+        demonstrations = interventions if self.dataset is None else Mix([self.dataset.train, interventions])
+        return Mix([online, demonstrations], [1 - self.cfg.demo_share, self.cfg.demo_share])
+
+
+def _memory_limit() -> int:
+    """The machine's memory, or less where Slurm or a container limits this process's cgroup."""
+    limits = [psutil.virtual_memory().total]
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controller, group = line.split(":", 2)
+        folder = Path("/sys/fs/cgroup", controller, group.lstrip("/"))
+        files = [
+            f / name for f in (folder, *folder.parents) for name in ("memory.max", "memory.limit_in_bytes")
+        ]
+        limits += [
+            int(text) for file in files if file.exists() and (text := file.read_text().strip()) != "max"
+        ]
+    return min(limits)

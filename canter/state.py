@@ -1,0 +1,140 @@
+"""Everything that a run must remember, to and from checkpoints."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from canter.agents.base import Agent
+from canter.agents.optim import Adam
+from canter.averages import Averages
+from canter.checkpoints import POLICY, TRAINING, Checkpoints, Snapshot, load_tensors
+from canter.folder import RunFolder
+from canter.journal import Journal
+from canter.parts import Parts
+from canter.run import BEST_BY, Run
+from canter.utils.errors import CanterError
+
+log = logging.getLogger(__name__)
+
+
+class TrainingState:
+    def __init__(self, parts: Parts, run_dir: Path, folder: RunFolder | None) -> None:
+        """Only rank 0 has a folder to write to."""
+        self.parts, self.folder = parts, folder
+        self.checkpoints = Checkpoints(run_dir)
+        self.averages = Averages(parts.ranks)
+        self.best: dict[str, float] = {}
+        self.links: dict[str, int] = {}
+        self.metrics_size = 0
+
+    def note_scores(self, row: dict[str, float]) -> None:
+        """Make the next checkpoint the best by each metric in which `row` is as good as any before."""
+        for name, (metric, more_is_better) in BEST_BY.items():
+            if metric in row:
+                best = self.best.get(name, row[metric])
+                if row[metric] >= best if more_is_better else row[metric] <= best:
+                    self.best[name], self.links[name] = row[metric], self.parts.progress.update
+        if self.best:
+            self.links["best"] = next(self.links[name] for name in BEST_BY if name in self.links)
+
+    def check_finite(self) -> None:
+        update = self.parts.progress.update
+        self.averages.settle(update)
+        for name, tensor in self.parts.agent.state_dict().items():
+            if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
+                raise CanterError(
+                    f"{name} is not finite at update {update}, so training has diverged. The last good "
+                    "checkpoint is kept. Try a lower learning rate, or precision=fp32."
+                )
+
+    def save(self, journal: Journal | None) -> None:
+        self.check_finite()
+        if self.folder is None or journal is None:
+            return
+        parts, agent = self.parts, self.parts.agent
+        training = {key: value for key, value in agent.state_dict().items() if not key.startswith("policy.")}
+        training["random.cpu"] = torch.get_rng_state()
+        if agent.device.type == "cuda":
+            training["random.cuda"] = torch.cuda.get_rng_state(agent.device)
+        state = {
+            "metrics_size": journal.sync(),
+            "progress": dataclasses.asdict(parts.progress),
+            "agent": agent.counters,
+            "experience": parts.experience.state(),
+            "source": {type(parts.source).__name__: parts.source.state()},
+            "averages": self.averages.totals,
+            "best": self.best,
+            "dataset": parts.dataset and parts.dataset.fingerprint,
+        }
+        snapshot = Snapshot(agent.policy.state_dict(), training, state, self.links)
+        self.checkpoints.save(parts.progress.update, snapshot, parts.experience.replays)
+        parts.source.saved()
+        self.checkpoints.prune(parts.cfg.keep_checkpoints, parts.cfg.checkpoint_at)
+        self.folder.update(progress=dict(zip(("done", "total", "unit"), parts.completion, strict=True)))
+
+    def restore(self) -> bool:
+        """Load the newest whole checkpoint, if the run has got as far as saving one."""
+        parts, agent = self.parts, self.parts.agent
+        if self.folder is not None:
+            self.checkpoints.tidy()
+        parts.ranks.highest(0)
+        found = self.checkpoints.newest()
+        parts.ranks.highest(0)  # every rank has read before rank 0 moves anything
+        if found is None:
+            return False
+        number, snapshot = found
+        state, training = snapshot.state, snapshot.training
+        if state["dataset"] != (parts.dataset and parts.dataset.fingerprint):
+            raise CanterError(
+                "The dataset has changed since this run began. Set dataset.path to the original."
+            )
+        torch.set_rng_state(training.pop("random.cpu"))
+        if (gpu_state := training.pop("random.cuda", None)) is not None and agent.device.type == "cuda":
+            torch.cuda.set_rng_state(gpu_state, agent.device)
+        policy = {f"policy.{key}": value for key, value in snapshot.policy.items()}
+        load_weights(agent, training | policy, self.checkpoints.dir / str(number))
+        agent.counters = state["agent"]
+        vars(parts.progress).update(state["progress"])
+        for name, replay in parts.experience.replays.items():
+            self.checkpoints.fill(name, replay)
+        parts.experience.restore(state["experience"])
+        if (name := type(parts.source).__name__) in state["source"]:
+            parts.source.restore(state["source"][name])
+        else:
+            parts.experience.cut()
+        self.averages.totals, self.best, self.links = state["averages"], state["best"], snapshot.links
+        self.metrics_size = state["metrics_size"]
+        if self.folder is not None:
+            self.checkpoints.set_aside_after(number)
+            self.checkpoints.link(number, self.links)
+        return True
+
+
+def load_weights(module: nn.Module, weights: dict[str, Tensor], source: Path) -> None:
+    """Load all of `module`'s state; a missing, extra or misshapen tensor is an error."""
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        first_problem = str(error).splitlines()[1].strip()[:300]
+        raise CanterError(f"The weights in {source} do not fit this agent and env. {first_problem}") from None
+
+
+def start_from(agent: Agent, checkpoint: str) -> None:
+    """Take over the networks of a run, a checkpoint or a policy file. Optimisers and counters start afresh."""
+    path = Path(checkpoint)
+    if not path.exists():
+        raise CanterError(f"checkpoint={path} does not exist.")
+    folder = Run(path).checkpoint("last") if (path / "config.yaml").exists() else path
+    load_weights(agent.policy, load_tensors(path if path.is_file() else folder / POLICY), folder)
+    if not (folder / TRAINING).is_file():
+        agent.adopt_policy()
+        return
+    fresh = ("random.", *(f"{name}." for name, module in agent.named_modules() if isinstance(module, Adam)))
+    saved = {
+        key: value for key, value in load_tensors(folder / TRAINING).items() if not key.startswith(fresh)
+    }
+    own = {key: value for key, value in agent.state_dict().items() if key.startswith(("policy.", *fresh))}
+    load_weights(agent, saved | own, folder)

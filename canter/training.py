@@ -1,0 +1,183 @@
+"""`train`: one run, from its config to its finished folder."""
+
+import io
+import logging
+import shlex
+import time
+import traceback
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from canter.cfgs.settle import check_plan, collects, settle
+from canter.cfgs.train import TrainConfig
+from canter.folder import RunFolder, check_unused, new_run_dir
+from canter.journal import Journal, logging_to
+from canter.loop import Loop
+from canter.parts import Parts
+from canter.ranks import Ranks
+from canter.resume import check_can_start, resumed_config
+from canter.run import Run
+from canter.state import TrainingState, start_from
+from canter.trackers import check_installed
+from canter.utils import signals
+from canter.utils.devices import pick_device
+from canter.utils.errors import CanterError
+from canter.utils.files import write_atomic
+
+log = logging.getLogger(__name__)
+
+MAX_AUTO_THREADS = 8  # more only slow down networks of this size
+
+
+def train(config: DictConfig | TrainConfig) -> Run:
+    """Train as `config` says, or resume. After a signal it saves and raises `Interrupted`, a KeyboardInterrupt."""
+    cfg = settle(config)
+    with signals.deferred(), ExitStack() as cleanup:
+        ranks = Ranks(pick_device(cfg.device))
+        run_dir = Path(ranks.share(cfg.run_dir or new_run_dir(cfg)))
+        cfg.run_dir = str(run_dir)
+        folder, changes, notes = None, dict[str, Any](), list[str]()
+        resuming = cfg.resume and (run_dir / "config.yaml").exists()
+        if resuming:
+            cfg, changes, notes = resumed_config(cfg, Run(run_dir))
+            folder = _claim(run_dir, ranks, cleanup)
+        else:
+            check_unused(run_dir)
+            if cfg.resume:
+                check_can_start(cfg)
+        check_plan(cfg)
+        check_installed(cfg)
+        _use_machine(cfg, cleanup)
+
+        with signals.interruptible():
+            parts = Parts(cfg, ranks, cleanup)
+        ranks.highest(0)  # every rank has looked at the folder before rank 0 fills it
+        if resuming:
+            state = TrainingState(parts, run_dir, folder)
+        else:
+            _start(parts)
+            folder = _claim(run_dir, ranks, cleanup)
+            state = TrainingState(parts, run_dir, folder)
+            if folder is not None:
+                folder.create(cfg, parts.agent.spec)
+        if folder is not None:
+            cleanup.enter_context(logging_to(run_dir))
+        if resuming and not state.restore():
+            _start(parts)
+
+        if folder is None:
+            Loop(parts, state, None).run()
+        else:
+            folder.begin_attempt(cfg, changes)
+            _summarise(parts, notes)
+            _run_and_record(parts, state, folder)
+        ranks.highest(0)
+    return Run(run_dir)
+
+
+def _claim(run_dir: Path, ranks: Ranks, cleanup: ExitStack) -> RunFolder | None:
+    if not ranks.is_main:
+        return None
+    folder = RunFolder(run_dir)
+    cleanup.callback(folder.close)
+    return folder
+
+
+def _use_machine(cfg: TrainConfig, cleanup: ExitStack) -> None:
+    cfg.device = cfg.agent.device = pick_device(cfg.device)
+    cfg.threads = cfg.threads or min(torch.get_num_threads(), MAX_AUTO_THREADS)
+    cfg.run_name = cfg.run_name or f"{cfg.agent.name}-{time.strftime('%Y-%m-%d_%H-%M-%S')}"
+    if cfg.cuda_graphs and cfg.device == "cpu":
+        raise CanterError("cuda_graphs=true needs a GPU, and this run is on the CPU.")
+    cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(cfg.threads)
+    if cfg.device.startswith("cuda:"):
+        cleanup.enter_context(torch.cuda.device(cfg.device))
+
+
+def _start(parts: Parts) -> None:
+    """What a run does once, before its first step."""
+    if parts.cfg.checkpoint is not None:
+        start_from(parts.agent, parts.cfg.checkpoint)
+
+
+def _summarise(parts: Parts, notes: list[str]) -> None:
+    cfg, agent, progress = parts.cfg, parts.agent, parts.progress
+    seen = ", ".join(f"{key} {list(feature.shape)}" for key, feature in agent.spec.observations.items())
+    weights = sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
+    _, total, unit = parts.experience.budget
+    budget = [f"{cfg.offline_steps:,} offline updates"] * bool(cfg.offline_steps) + [
+        f"{total:,} {unit}"
+    ] * collects(cfg)
+    log.info(f"agent    {cfg.agent.name}, {weights:,} weights, batch {cfg.agent.batch_size}, seed {cfg.seed}")
+    log.info(
+        f"env      {cfg.env.label}: {seen} -> {agent.spec.action_dim} actions, repeat {cfg.env.action_repeat}"
+    )
+    if parts.dataset is not None:
+        held_out = len(parts.dataset.valid) if parts.dataset.valid is not None else 0
+        log.info(f"dataset  {len(parts.dataset.train):,} steps to train on, {held_out:,} held out")
+    log.info(f"budget   {', then '.join(budget)}")
+    compiled = "compiled" if cfg.compile else "not compiled"
+    log.info(
+        f"machine  {parts.ranks.count} x {cfg.device}, {cfg.threads} threads, {cfg.precision}, {compiled}"
+    )
+    log.info(f"folder   {cfg.run_dir}")
+    if progress.update or progress.env_step:
+        log.info(f"Resuming at step {progress.env_step:,}, update {progress.update:,}.")
+    for note in notes:
+        log.warning(note)
+    if cfg.agent.verbose:
+        log.info(agent)
+
+
+def _run_and_record(parts: Parts, state: TrainingState, folder: RunFolder) -> None:
+    """Run the loop, and leave the folder saying how it ended."""
+    journal = Journal(parts.cfg, folder.dir, folder.status["id"], parts.progress, state.metrics_size)
+    loop = Loop(parts, state, journal)
+    parts.experience.log = loop.log
+    parts.camera.on_video = lambda kind, path: journal.media(f"{kind}/video", path)
+    again = f"To continue: canter train {shlex.quote(f'run_dir={_quoted(folder.dir)}')} resume=true"
+    try:
+        loop.run()
+        folder.update(
+            state="finished", progress=dict(zip(("done", "total", "unit"), parts.completion, strict=True))
+        )
+        _draw_curves(folder.dir, journal)
+    except KeyboardInterrupt as stop:
+        folder.update(state="interrupted", error=str(stop) or "stopped without a last checkpoint")
+        log.warning(f"The run was {folder.status['error']}. {again}")
+        raise
+    except BaseException as error:
+        with suppress(OSError):  # the disk may be the cause
+            folder.update(
+                state="failed",
+                error=f"{error}" if isinstance(error, CanterError) else repr(error),
+                traceback=traceback.format_exc(),
+            )
+            log.exception("The run failed.")
+        if isinstance(error, OSError) and error.strerror:
+            raise CanterError(f"{error}. The last checkpoint is kept. {again}") from error
+        raise
+    finally:
+        journal.close(failed=folder.status["state"] == "failed")
+    if not parts.progress.update:
+        log.warning("The warm-up took the whole budget, so nothing was learnt. Lower random_episodes.")
+    log.info(f"curves   {folder.dir / 'curves.png'}")
+    log.info(f"policy   {Run(folder.dir).checkpoint() / 'policy.safetensors'}")
+    log.info(f"Score it with: canter eval {shlex.quote(str(folder.dir))}")
+
+
+def _quoted(path: Path) -> str:
+    """As Hydra's override grammar needs it."""
+    return str(path) if shlex.quote(str(path)) == str(path) and "," not in str(path) else f'"{path}"'
+
+
+def _draw_curves(run_dir: Path, journal: Journal) -> None:
+    image = io.BytesIO()
+    Run(run_dir).plot().savefig(image, format="png")
+    write_atomic(run_dir / "curves.png", image.getvalue())
+    journal.media("curves", run_dir / "curves.png")

@@ -1,0 +1,87 @@
+"""From overrides to a composed config, with Hydra's complaints put in the user's terms."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, errors
+
+from canter.cfgs.registry import AGENTS, ENVS, register_spellings
+from canter.cfgs.train import TrainConfig
+from canter.utils.errors import CanterError, unknown
+from canter.utils.imports import import_source
+from canter.utils.options import walk
+
+
+def load_config(*overrides: str) -> DictConfig:
+    """Compose a config as the command line would. It can be changed further before `train`."""
+    with explained():
+        prepare(overrides)
+        previous = GlobalHydra.instance().hydra  # a notebook's own, or that of a running sweep
+        GlobalHydra.instance().clear()
+        try:
+            with hydra.initialize_config_module("canter.cfgs", version_base="1.3"):
+                cfg = hydra.compose("train", list(overrides))
+        finally:
+            GlobalHydra.instance().hydra = previous
+    cfg.typed_keys = typed_keys(overrides)
+    return cfg
+
+
+def prepare(overrides: Sequence[str]) -> None:
+    """Import the plugins and register the environments that `overrides` name."""
+    for override in OverridesParser.create().parse_overrides(list(overrides)):
+        value: Any = override.value()
+        if override.key_or_group == "plugins":
+            if not isinstance(value, list):
+                raise CanterError("plugins must be a list, such as 'plugins=[my_agent.py]'.")
+            for source in value:
+                import_source(str(source), "plugins")
+        elif override.key_or_group == "env":
+            register_spellings(map(str, getattr(value, "list", [value])))
+
+
+def typed_keys(overrides: Sequence[str]) -> list[str]:
+    return [override.key_or_group for override in OverridesParser.create().parse_overrides(list(overrides))]
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn the errors of Hydra and OmegaConf into one message, with the nearest valid name."""
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        raise (unknown(group, name, error.options) if error.options else CanterError(str(error))) from None
+    except (HydraException, errors.OmegaConfBaseException) as error:
+        raise _explain(error) from None
+    except yaml.YAMLError as error:
+        raise CanterError(f"A config file is not valid YAML: {error}") from None
+
+
+def _explain(error: BaseException) -> CanterError:
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, errors.OmegaConfBaseException):
+        cause = cause.__cause__ or cause.__context__
+    if cause is None:
+        return CanterError(str(error))
+    key = str(cause.full_key)
+    if not isinstance(cause, errors.ConfigAttributeError | errors.ConfigKeyError):
+        return CanterError(f"Impossible value for {key}: {str(cause).splitlines()[0]}")
+    if cause.object_type is None or cause.object_type is dict:
+        return CanterError(f"{key} is a new entry. Write it with a plus: +{key}=...")
+    if cause.object_type is not TrainConfig:
+        prefix = key.removesuffix(str(cause.key))
+        return unknown("key", key, (name for name, _, _ in walk(cause.object_type(), prefix)))
+    parts = [
+        ("", TrainConfig),
+        *(("agent.", c) for c in AGENTS.values()),
+        *(("env.", c) for c in ENVS.values()),
+    ]
+    names = [name for prefix, config in parts for name, _, _ in walk(config(), prefix)]
+    return unknown("key", key, [name for name in names if name.endswith(f".{key}")][:1] or [*names, "recipe"])

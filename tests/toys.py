@@ -1,0 +1,68 @@
+"""Tiny Gymnasium tasks, used as `env=custom env.factory=toys:Name`."""
+
+import os
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box
+
+
+class Reach(gymnasium.Env):
+    """Move a point on a line to the origin. Each step costs 1 until it arrives, which terminates.
+
+    `signal_at=[step, number]` makes the process signal itself at that step since the environment was made.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    observation_space = Box(-2, 2, (1,))
+    action_space = Box(-2, 2, (1,))
+
+    def __init__(self, signal_at=(0, 0)):
+        self.steps, self.signal_at = 0, signal_at
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(0.5, 1) * self.np_random.choice([-1, 1])
+        return np.float32([self.x]), {}
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == self.signal_at[0] and not os.environ.get("TOY_QUIET"):
+            os.kill(os.getpid(), self.signal_at[1])
+        self.x = np.clip(self.x + 0.1 * action[0], -2, 2)
+        arrived = abs(self.x) < 0.15
+        return np.float32([self.x]), -1.0, arrived, False, {"success": arrived}
+
+    def render(self):
+        frame = np.zeros((16, 32, 3), np.uint8)
+        frame[:, int((self.x + 2) * 7.5)] = 255
+        return frame
+
+
+class Counting(gymnasium.Env):
+    """The observation is 100 * episode + step, and the reward is the step. `fault` happens at `fault_at`."""
+
+    observation_space = Box(-np.inf, np.inf, (1,))
+    action_space = Box(-1, 1, (1,))
+
+    def __init__(self, terminate_at=None, fault=None, fault_at=7):
+        self.terminate_at, self.fault, self.fault_at = terminate_at, fault, fault_at
+        self.episode, self.total = -2, 0  # canter resets once to learn the shapes
+
+    def reset(self, seed=None, options=None):
+        self.episode, self.t = self.episode + 1, 0
+        return np.float32([100 * self.episode]), {}
+
+    def step(self, action):
+        self.t, self.total = self.t + 1, self.total + 1
+        observation, reward = np.float32([100 * self.episode + self.t]), float(self.t)
+        if self.total == self.fault_at:
+            if self.fault == "diverge":
+                from canter.envs.base import Diverged
+
+                raise Diverged
+            if self.fault == "raise":
+                raise RuntimeError("the toy broke")
+            observation *= np.nan if self.fault == "nan" else 1
+            reward *= 1e38 if self.fault == "huge" else 1
+        return observation, reward, self.t == self.terminate_at, False, {}
