@@ -75,13 +75,13 @@ class Cache:
             self.folder.mkdir(parents=True, exist_ok=True)
             return Entry(place)
 
-    def make_room(self, extra: int) -> None:
-        """Evict idle entries, least recently used first, until `extra` more bytes fit."""
+    def trim(self, kind: str = "*") -> None:
+        """Evict idle entries, least recently used first, until those of `kind` fit."""
         entries = []
-        for folder in self.folder.glob("v*-*-" + "[0-9a-f]" * 32):
+        for folder in self.folder.glob(f"v*-{kind}-" + "[0-9a-f]" * 32):
             with suppress(FileNotFoundError):  # another job is evicting too
                 entries.append((folder.stat().st_mtime, folder, size_of(folder)))
-        excess = sum(size for _, _, size in entries) + extra - self.limit
+        excess = sum(size for _, _, size in entries) - self.limit
         for _, folder, size in sorted(entries):
             if excess > 0 and evict(folder):
                 excess -= size

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatch
 
 import numpy as np
 
@@ -19,6 +20,16 @@ def find_key(name: str, keys: Iterable[str], kind: str) -> str:
     if len(found) != 1:
         raise unknown(kind, name, found or keys)
     return found[0]
+
+
+def expand(text: str, keys: Iterable[str]) -> list[str]:
+    """A key with `*` stands for all that match it, which may be none."""
+    name, colon, rest = text.partition(":")
+    if "*" not in name:
+        return [text]
+    return [
+        key + colon + rest for key in sorted(keys) if fnmatch(key, name) or fnmatch(short_name(key), name)
+    ]
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,7 @@ class CachedFrames(Frames):
                 (path := self.entries[name].folder / "frames.bin").touch()
                 files[name] = stack.enter_context(path.open("r+b")).fileno()
                 os.ftruncate(files[name], ends[name] * part.features[name].size)  # other jobs see it as taken
-            cache.make_room(0)
+            cache.trim()
             needed = sum((ends[name] - indices[name]["end"]) * part.features[name].size for name in names)
             if needed > shutil.disk_usage(cache.folder).free:
                 raise OSError(f"the cameras need {needed / 1e9:.1f} GB, which is more than is free")

@@ -60,7 +60,7 @@ class Part:
         with self.entry.writing():
             if not stored.exists():
                 write_json(stored, self._scan(train, valid))
-        cache.make_room(0)
+        cache.trim("rows")  # a job that decodes nothing must not evict the frames of one with a larger limit
         index = read_json(stored)
         self.spans = [Span(**span) for span in index["spans"]]
         self.features = {

@@ -49,14 +49,21 @@ def choose(cfg: PartConfig, source: Source) -> tuple[list[int], list[int]]:
         wanted = parse_episodes(cfg.episodes, source.numbers, "dataset.episodes")
     wanted -= parse_episodes(cfg.exclude, source.numbers, "dataset.exclude")
     valid = wanted.intersection(splits[valid_name])
+    if cfg.split == "all" and cfg.valid_split is None:  # a test split must not end up in training either
+        valid = wanted & {number for other in paired for number in splits.get(other, [])}
     train = wanted.intersection(splits[name]) - valid
     if cfg.episodes is not None and (outside := wanted - train - valid):
         raise CanterError(
             f"Episode {min(outside)} in dataset.episodes is not in '{name}'. Set dataset.split=all."
         )
+    if cfg.split is None and (unused := len(wanted - train - valid)):
+        source.problems.append(
+            f"{source.root}: {unused} episode(s) outside '{name}' are unused."
+            " Set dataset.split=all to train on them."
+        )
     if not train:
         raise CanterError(
-            f"No episode of {source.root} is left to train on. Check dataset.episodes and dataset.split."
+            f"No episode of {source.root} is left to train on. Check dataset.episodes, .split and .valid_split."
         )
     return sorted(train), sorted(valid)
 

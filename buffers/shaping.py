@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from canter.buffers.columns import Column, find_key, finite
+from canter.buffers.columns import Column, expand, find_key, finite
 from canter.buffers.dataset_config import PartConfig
 from canter.buffers.episode import STEP_KEYS
 from canter.buffers.formats.base import RawEpisode, Source, reading, short_name
@@ -50,9 +50,9 @@ class Shaping:
         columns = example.columns
 
         def parse(texts: list[str], setting: str) -> list[Column]:
-            return [
-                Column.parse(text, columns, f"column of {source.root} in dataset.{setting}") for text in texts
-            ]
+            kind = f"column of {source.root} in dataset.{setting}"
+            matched = [found for text in texts for found in expand(text, columns)]
+            return [Column.parse(text, columns, kind) for text in matched or texts]
 
         own = {name: [key] for name, key in (source.names or {}).items() if key in columns}
         if cfg.state is not None or source.names is None:

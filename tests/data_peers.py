@@ -26,7 +26,7 @@ def lerobot_write(folder):
     features |= {"observation.images.still": camera | {"dtype": "image"}}
     for key, shape in ("observation.state", (2, 3)), ("action", (2,)), ("next.reward", (1,)):
         features[key] = {"dtype": "float32", "shape": shape, "names": None}
-    sizes = {"video_files_size_in_mb": 0.04, "data_files_size_in_mb": 0.02}
+    sizes = {"video_files_size_in_mb": 0.015, "data_files_size_in_mb": 0.02}
     dataset = LeRobotDataset.create("local/set", 30, features, folder / "set", **sizes)
     for e, steps in enumerate(LENGTHS):
         for t in range(steps):

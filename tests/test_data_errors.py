@@ -75,6 +75,13 @@ def test_a_declared_camera_without_files_matters_only_if_it_is_used(tmp_path):
     assert list(load(tmp_path, keys=["pixels.top"]).spec.observations) == ["pixels.top"]
 
 
+def test_features_that_cannot_be_read_are_reported(tmp_path):
+    features = {CAMERA: {"dtype": "movie"}, "range": {"dtype": "video", "info": {"is_depth_map": True}}}
+    edit_json(make.lerobot(tmp_path) / "meta/info.json", lambda info: info["features"].update(features))
+    problems = " ".join(load(tmp_path).problems)
+    assert "unknown dtype 'movie'" in problems and "range is a depth map" in problems
+
+
 def test_nan_and_mismatched_lengths_list_their_episodes(tmp_path):
     path = make.robomimic(tmp_path / "set")
     with h5py.File(path, "a") as file:
@@ -138,6 +145,7 @@ def test_a_camera_with_too_many_frames_or_another_size(tmp_path):
         ({"actions": ["action:0:3"]}, "has 2 numbers, so it has no slice 0:3"),
         ({"actions": ["action:euler"]}, "cannot be one euler rotation"),
         ({"actions": ["action[0]"]}, "Did you mean 'action'"),
+        ({"state": ["*torque"]}, "in dataset.state '*torque'"),
         ({"actions": ["action:1"]}, "Write key, key:0:3"),
         ({"action_mask": [1]}, "action_mask has 1 numbers, but the action has 2"),
         ({"vectors": {"reward": ["qpos"]}}, "'reward' cannot name an observation"),

@@ -131,12 +131,25 @@ def test_an_episode_in_the_second_video_starts_at_its_first_frame(tmp_path):
     assert_usual(load(make.lerobot(tmp_path, per_video=2), episodes=[2, 3]), [2, 3])
 
 
-def test_robomimic_numbers_filter_keys_and_env_args(tmp_path):
+def test_a_video_at_a_higher_rate_than_the_rows(tmp_path):
+    root = make.lerobot(tmp_path, lengths=[3, 2])
+    make.write_video(next(root.rglob("*.mp4")), frames(0, 10), fps=60)
+    assert [shown(e.observations["pixels"]).tolist() for e in load(root).episodes()] == [[0, 2, 4], [6, 8]]
+
+
+def test_linked_subfolders(tmp_path):
+    root = make.diffusion_zarr(tmp_path / "set")
+    (root / "data/img").symlink_to((root / "data/img").rename(tmp_path / "elsewhere"))
+    assert_usual(load(root))
+
+
+def test_robomimic_numbers_filter_keys_and_env_args(tmp_path, caplog):
     path = make.robomimic(tmp_path / "set", lengths=[3] * 12)
     with h5py.File(path, "a") as file:
         del file["data/demo_1"]
         file["data/demo_2"].attrs["ep_meta"] = json.dumps({"lang": "lift"})
         masks = {"train": [10, 2, 0], "valid": [3], "few_train": [4], "few_valid": [5], "better": [3, 11]}
+        masks["test"] = [10, 11]
         for name, numbers in masks.items():
             file[f"mask/{name}"] = np.array([f"demo_{n}" for n in numbers], "S")
 
@@ -145,6 +158,8 @@ def test_robomimic_numbers_filter_keys_and_env_args(tmp_path):
         return [[episode.action[0, 0] // 100 for episode in dataset.episodes(s)] for s in ("train", "valid")]
 
     assert numbers() == [[0, 2, 10], [3]]
+    assert "7 episode(s) outside 'train' are unused" in caplog.text
+    assert numbers(split="all") == [[0, 2, 4, 5, 6, 7, 8, 9], [3, 10, 11]]
     assert numbers(split="few_train") == [[4], [5]]
     assert numbers(split="better") == [[3, 11], []]
     assert numbers(split="all", valid_split="none", only_successful=True) == [[3, 5, 7, 9, 11], []]
@@ -209,7 +224,7 @@ def test_other_presets(tmp_path):
         ("pusht", pusht, {"state": (3,)}),
         ("pusht-image", pusht, {"state": (2,), "pixels": picture}),
         ("pusht-keypoints", pusht, {"state": (5,)}),
-        ("aloha", make.aloha(tmp_path / "aloha"), {"state": (3,), "pixels.top": picture}),
+        ("aloha", make.aloha(tmp_path / "aloha"), {"state": (3,), "pixels": picture}),
         ("robomimic", path, {"state": (11,)}),
         (
             "robomimic-image",

@@ -67,7 +67,7 @@ def test_lerobot_reads_what_canter_writes(tmp_path, monkeypatch):
     source = str(make.rlds(tmp_path / "source", valid=1))
     main(["convert", source, str(tmp_path / "still")])
     main(["convert", source, str(tmp_path / "film"), "--video", "--task", "none given"])
-    monkeypatch.setattr(lerobot_writer, "FILE_MB", 0)
+    monkeypatch.setattr(lerobot_writer, "FILE_MB", 1e-6)
     main(["convert", source, str(tmp_path / "films"), "--video"])
     run("lerobot_read", tmp_path)
     for name in "recorded", "still", "film", "films":

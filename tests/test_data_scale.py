@@ -116,6 +116,8 @@ def test_the_cache_is_bounded_and_spares_what_is_in_use(many, tmp_path):
     in_use = load(many, episodes=["0-9"], bgr_cameras=["top"], **settings)
     assert held() <= 90 * FRAME_GB
     load(many, episodes=["0-19"], **settings)
+    load(many, **settings | {"cache_gb": 0})
+    assert len(list(tmp_path.rglob("frames.bin"))) == 2
     assert (in_use.frames[0].entries["pixels"].folder / "frames.bin").exists()
 
 

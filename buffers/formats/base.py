@@ -1,6 +1,8 @@
 """What every reader yields, and how it reports a file that it cannot read."""
 
+import fnmatch
 import json
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -124,7 +126,9 @@ def succeeded(path: str) -> bool | None:
 
 def files_in(folder: Path, pattern: str = "*") -> list[Path]:
     """Every matching file below `folder`, without the `._` companions that macOS adds to copies."""
-    found = (path for path in folder.rglob(pattern) if not path.name.startswith(("._", ".DS_Store")))
+    walk = os.walk(folder, followlinks=True)  # on clusters, large subfolders are often links
+    found = (Path(top, name) for top, _, names in walk for name in fnmatch.filter(names, pattern))
+    found = (path for path in found if not path.name.startswith(("._", ".DS_Store")))
     return sorted((path for path in found if path.is_file()), key=natural)
 
 
@@ -162,5 +166,5 @@ def load_json(path: Path, lines: bool = False) -> Any:
             )
         data = path.read_bytes()
         if lines:
-            return [json.loads(line) for line in data.decode("utf-8-sig").splitlines() if line.strip()]
+            return [json.loads(line) for line in data.decode("utf-8-sig").split("\n") if line.strip()]
         return json.loads(data)

@@ -1,7 +1,9 @@
 """Frames from arrays, encoded pictures and videos, always as uint8 [height, width, 3]."""
 
 import io
+import math
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +58,9 @@ def array_frames(array: Any, start: int = 0, stop: int | None = None) -> Iterato
 
 
 def video_frames(
-    path: Path, times: np.ndarray, start: float = 0.0, count: int | None = None
+    path: Path, times: np.ndarray, start: float = 0.0, seconds: float = math.inf
 ) -> Iterator[np.ndarray]:
-    """One frame for each of `times`, from the `count` frames at `start` seconds, or from the whole file.
+    """One frame for each of `times`, which count from `start`, out of the `seconds` that follow it.
 
     Where there are as many frames as times they are paired in order, since recorded times are often off.
     """
@@ -68,26 +70,23 @@ def video_frames(
         stream = container.streams.video[0]
         stream.thread_type = "AUTO"
         assert stream.time_base is not None
-        count = (stream.frames or len(times)) if count is None else count
+        fps = float(stream.guessed_rate or stream.average_rate or 1)
+        count = round(seconds * fps) if seconds < math.inf else stream.frames or len(times)
         if count < len(times):
             raise CanterError(f"{path} has {count} frames for an episode of {len(times)} steps.")
-        origin = float((stream.start_time or 0) * stream.time_base) + start
-        fps = float(stream.guessed_rate or stream.average_rate or 1)
-        half = 0.5 / fps
+        origin, half = float((stream.start_time or 0) * stream.time_base) + start, 0.5 / fps
         if start:
             container.seek(int((origin + half) / stream.time_base), stream=stream)
-        frames = (frame for frame in container.decode(stream) if frame.time > origin - half)
+        later = (frame for frame in container.decode(stream) if frame.time > origin - half)
+        frames = takewhile(lambda frame: frame.time < origin + seconds - half, later)
         convert = av.video.reformatter.VideoReformatter()  # one per frame would cost more than decoding
         frame = None
         for step, time in enumerate(origin + times.astype(np.float64)):
             if count == len(times):
                 frame = next(frames, None)
-                found = frame is not None and (step > 0 or frame.time < origin + half)
-            else:
-                if frame is None or frame.time < time - half:
-                    frame = next((later for later in frames if later.time >= time - half), None)
-                found = frame is not None and frame.time <= time + half and time < origin + count / fps - half
-            if frame is None or not found:
+            elif frame is None or frame.time < time - half:
+                frame = next((frame for frame in frames if frame.time >= time - half), None)
+            if frame is None or (count != len(times) and not frame.time <= time + half):
                 raise CanterError(f"{path} has no frame for step {step} of the episode at {start:.3f} s.")
             yield convert.reformat(frame, format="rgb24").to_ndarray()
 

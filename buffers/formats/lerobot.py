@@ -68,6 +68,8 @@ class LeRobot(Source):
                 self.problems.append(f"{self.root}: {key} is a depth map, which is not read.")
             elif feature["dtype"].lower() in ("image", "video"):
                 cameras[key] = feature["dtype"].lower()
+            elif not re.fullmatch(r"(u?int|float)\d*|double|bool|string|language", feature["dtype"].lower()):
+                self.problems.append(f"{self.root}: {key} has the unknown dtype '{feature['dtype']}'.")
         return cameras
 
     def _table(self, name: str) -> list[dict[str, Any]]:
@@ -88,7 +90,7 @@ class LeRobot(Source):
             rows = self._table("episodes")
             self.episodes = {int(row["episode_index"]): row for row in rows}
             self.tasks = {
-                int(row["task_index"]): str(row["task"] if "task" in row else row["__index_level_0__"])
+                int(row["task_index"]): str(row.get("__index_level_0__") or row["task"] or "")
                 for row in self._table("tasks")
             }
         if not rows or len(rows) > len(self.episodes):
@@ -233,13 +235,13 @@ class LeRobot(Source):
 
     def _frames(self, key: str, number: int, timestamps: Any, steps: int) -> Iterator[np.ndarray]:
         path, first, start = self._video(key, number)
-        count = None
+        count = np.inf
         if (end := self.episodes[number].get(f"videos/{key}/to_timestamp")) is not None:
             count = round((end - start) * self.video_fps)
             # Some writers give the time of the last frame. That is so unless another episode begins there.
             count += count == steps - 1 and not (count and (path, first + count) in self._beginnings)
         times = np.arange(steps) / self.video_fps if timestamps is None else timestamps().reshape(-1)
-        return video_frames(path, times, start, count)
+        return video_frames(path, times, start, count / self.video_fps)
 
     def _add_final(self, episode: RawEpisode, number: int) -> None:
         """The observation after the last action, and whether the episode succeeded."""

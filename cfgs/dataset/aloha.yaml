@@ -1,4 +1,4 @@
-# ACT's episode files for two arms: joint positions, and cameras named as in the file.
-state: [observations/qpos]
+# ACT's episode files: joint positions, every camera, and the two arms' targets without a mobile base's.
+state: [qpos]
 actions: [action]
-cameras: ["top:top"]
+fps: 50

@@ -1,4 +1,3 @@
 # Diffusion Policy's PushT zarr, from the camera. The block's pose stays hidden from the policy.
 state: ["state:0:2"]
-cameras: [img]
 fps: 10

@@ -1,3 +1,3 @@
-# robomimic's low-dimensional tasks with one arm. `object` is the simulator's knowledge of the scene.
-state: [robot0_eef_pos, robot0_eef_quat, robot0_gripper_qpos, object]
+# robomimic's low-dimensional tasks, for any number of arms. `object` is the simulator's knowledge of the scene.
+state: ["obs/*eef_pos", "obs/*eef_quat", "obs/*gripper_qpos", "obs/*object"]
 cameras: []
