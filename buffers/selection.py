@@ -63,7 +63,8 @@ def choose(cfg: PartConfig, source: Source) -> tuple[list[int], list[int]]:
         )
     if not train:
         raise CanterError(
-            f"No episode of {source.root} is left to train on. Check dataset.episodes, .split and .valid_split."
+            f"No episode of {source.root} is left to train on. "
+            "Check dataset.episodes, dataset.split and dataset.valid_split."
         )
     return sorted(train), sorted(valid)
 

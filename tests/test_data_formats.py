@@ -9,13 +9,14 @@ import data_makers as make
 import h5py
 import numpy as np
 import pytest
-import yaml
 import zarr
 from data_makers import CAMERA, LENGTHS, actions, codes, edit_json, edit_table, frames, load, shown, states
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from canter.buffers.formats.tfrecord import index_records, read_example
+from canter.cfgs.compose import load_config
+from canter.cfgs.settle import settle
 from canter.utils.errors import CanterError
 
 MAKERS = {
@@ -57,7 +58,11 @@ def texts(dataset):
 
 
 def preset(name):
-    return yaml.safe_load((Path(__file__).parents[1] / f"cfgs/dataset/{name}.yaml").read_text())
+    return {
+        key: value
+        for key, value in vars(settle(load_config(f"dataset={name}")).dataset).items()
+        if key != "path"
+    }
 
 
 @pytest.mark.parametrize("name", MAKERS)
@@ -257,7 +262,6 @@ def test_a_hub_id_is_read_from_the_hubs_cache(tmp_path, monkeypatch):
         load("lab/plates")
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1), st.lists(st.binary(), min_size=1), st.data())
 def test_records_parse_exactly_and_any_changed_byte_is_noticed(tmp_path_factory, numbers, blobs, data):
     path = tmp_path_factory.getbasetemp() / "record"

@@ -18,7 +18,7 @@ from canter.buffers.selection import parse_episodes
 from canter.utils.errors import CanterError
 from canter.utils.spec import Window
 
-quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=25)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def test_episode_ranges(ranges):
     assert parse_episodes(items, range(0, 62, 2), "episodes") == expected
 
 
-@settings(quick, max_examples=200)
+@settings(max_examples=200)
 @given(
     st.lists(st.sampled_from(["a", "obs/a", ":", ":", "-", "1", "12", "euler", " "]), max_size=7).map("".join)
 )

@@ -5,12 +5,15 @@ import json
 import data_makers as make
 import numpy as np
 import pytest
+import support
 from data_makers import LENGTHS, actions, codes, frames, load, shown, states
 from PIL import Image
 
 from canter.buffers.episode import replay_episodes
 from canter.buffers.formats import lerobot_writer
 from canter.buffers.replay import Replay
+from canter.checkpoints import load_replays
+from canter.cli import main as command
 from canter.commands.data import main
 from canter.envs.rollout import Episode, Step
 from canter.recording import Recorder
@@ -136,6 +139,48 @@ def test_a_failed_conversion_leaves_nothing(tmp_path):
         with pytest.raises(CanterError, match=cause):
             main(["convert", str(root), str(out)])
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_a_run_is_exported_recorded_and_trained_from(tmp_path, capsys):
+    agent = [*support.TINY["sac"], *support.SHORT, *support.REACH]
+    support.train(run := tmp_path / "run", *agent, "num_episodes=3")
+    main(["convert", str(run), str(tmp_path / "replay")])
+    (replay,) = filter(len, load_replays(run).values())
+    window, starts = Window(("state",), range(2), (0, 1)), np.arange(len(replay))
+    exported = load(tmp_path / "replay", needs_next=True).train
+    assert (exported.windows(window, starts) == replay.windows(window, starts)).all()
+
+    capsys.readouterr()
+    command(["eval", str(run), "--episodes", "3", "--json", "--record", str(tmp_path / "played")])
+    returns = [episode.reward.sum() for episode in load(tmp_path / "played").episodes()]
+    assert (len(returns), np.mean(returns)) == (
+        3,
+        pytest.approx(json.loads(capsys.readouterr().out)["episodic_return"]),
+    )
+    offline = [f"dataset.path={tmp_path / 'played'}", "offline_steps=10", "num_episodes=0"]
+    assert support.train(tmp_path / "again", *agent, *offline).metrics["update"].max() == 10
+
+
+def test_settings_and_mixes_on_the_command_line(tmp_path, capsys, monkeypatch):
+    make.rlds(tmp_path / "a", droid=True), make.droid_hdf5(tmp_path / "b")
+    monkeypatch.chdir(tmp_path)
+    mix = [
+        "+dataset@dataset.mix.lab=droid-hdf5",
+        "+dataset.mix.lab.path=b",
+        "+dataset.mix.lab.episodes=[0,1-2]",
+    ]
+    main(
+        [
+            "info",
+            "a",
+            "dataset=droid",
+            *mix,
+            "dataset.actions=[action_dict/cartesian_position:3:6:euler,action/*,action/b]",
+            "--json",
+        ]
+    )
+    info = json.loads(capsys.readouterr().out)
+    assert (info["format"], info["episodes"], info["features"]["action"]["shape"]) == ("rlds+droid", 5, [10])
 
 
 def test_info(tmp_path, capsys):

@@ -48,9 +48,10 @@ def main(arguments: list[str]) -> None:
 def _config(args: argparse.Namespace, settings: list[str]) -> DatasetConfig:
     cfg = DatasetConfig()
     if settings:
-        from canter import load_config
+        from canter.cfgs.compose import load_config
+        from canter.cfgs.settle import settle
 
-        cfg = load_config(*settings).dataset
+        cfg = settle(load_config(*settings)).dataset
     cfg.path = args.path
     if args.episodes is not None:
         cfg.episodes = args.episodes.split(",")
