@@ -14,6 +14,7 @@ COMMANDS = {
     "data": ("data", "describe a dataset, or convert it to LeRobot v3"),
     "export": ("export", "write a self-contained policy folder and a torch.export program"),
     "actor": ("actor", "act for a learner"),
+    "record": ("record", "record an operator's demonstrations as a dataset"),
     "status": ("status", "show the jobs of a sweep"),
     "retry": ("retry", "continue a sweep's unfinished jobs"),
     "report": ("report", "turn runs or sweeps into figures, tables and a web page"),

@@ -79,7 +79,7 @@ class Evaluator:
         self.cfg, self.agent, self.camera = cfg, agent, camera
         self.configs = {f"eval_{name}": changed_env(cfg, changes) for name, changes in cfg.eval_envs.items()}
         self.configs = {"eval": cfg.env, **self.configs}
-        if cfg.env.simulator == "none" or not cfg.num_eval_episodes:
+        if cfg.env.simulator == "none" or not cfg.num_eval_episodes or (cfg.env.real and robot is None):
             self.configs = {}
         self._robot = robot
         self._envs: dict[str, Env] = {}

@@ -115,6 +115,9 @@ class Source:
     def __init__(self, experience: Experience) -> None:
         self.experience = experience
 
+    def start(self) -> None:
+        """The run folder is ready, and any checkpoint is loaded."""
+
     def collect(self, idle: bool) -> None:
         """Pass new steps to `experience`. Unless the loop is `idle`, take only what is there without waiting."""
 

@@ -21,7 +21,7 @@ from canter.utils.errors import CanterError
 from canter.utils.files import write_atomic, write_json
 from canter.utils.spec import Spec
 
-_OURS = ("config.yaml", "metrics.jsonl", "checkpoints", "replay", "videos", "curves.png")
+_OURS = ("config.yaml", "metrics.jsonl", "checkpoints", "replay", "inbox", "videos", "curves.png")
 _PACKAGES = ("canter", "torch", "torchrl", "tensordict", "numpy", "mujoco", "dm_control", "gymnasium")
 
 

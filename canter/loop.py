@@ -29,6 +29,7 @@ class Loop:
 
     def run(self) -> None:
         progress, source = self.progress, self.parts.source
+        source.start()
         try:
             while True:
                 limit = source.allowed_updates()

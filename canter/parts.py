@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 import torch
@@ -17,6 +18,7 @@ from canter.cfgs.settle import collects
 from canter.cfgs.train import TrainConfig
 from canter.collector import Collector
 from canter.envs.env import Env
+from canter.envs.operators import operate
 from canter.evaluation import Evaluator
 from canter.experience import Experience, Progress, Source
 from canter.matching import check_match
@@ -25,6 +27,10 @@ from canter.utils.devices import has_compiler, has_fast_bf16
 from canter.utils.errors import CanterError
 from canter.utils.spec import Spec
 from canter.videos import Camera
+
+if TYPE_CHECKING:
+    from canter.remote.server import Server
+    from canter.remote.settings import Robot
 
 # `auto` goes by the work of a run: its updates times the agent's weights times the batch size, where an
 # update of small networks counts as SMALL_UPDATE, because its time goes to overhead that compiling removes.
@@ -45,7 +51,9 @@ class Parts:
         self.dataset: Dataset | None = None
         if cfg.dataset.given:
             self.dataset = open_dataset(cfg.dataset, isinstance(cfg.agent, RLConfig), cfg.agent.obs_types)
-        self.env = self._open_env(cleanup)
+        server = self._open_server(cleanup)
+        self.env = None if server and cfg.env.real else self._open_env(cleanup)
+        self._task: Env | Robot | None = server.meet_robot() if server and cfg.env.real else self.env
         spec = self._spec()
         decisions = self._planned_decisions()
         self._check_memory(spec, decisions)
@@ -58,7 +66,13 @@ class Parts:
         self.batches = Batches(self._buffer(), self.agent.window, cfg.agent.batch_size, cfg.seed, ranks)
         self.camera = Camera(Path(str(cfg.run_dir), "videos"), cfg.keep_videos)
         self.source = Source(self.experience)
-        if self.env is not None and collects(cfg):
+        if server is not None:
+            from canter.remote.learner import Learner
+
+            self.source = Learner(self.experience, server)
+        elif self.env is not None and collects(cfg):
+            if cfg.operator is not None:
+                operate(self.env, cfg.operator)
             self.source = Collector(self.experience, self.env, self.camera)
         self.evaluator = Evaluator(cfg, self.agent, self.camera, self.env if cfg.env.real else None)
         for part in (self.camera, self.source, self.evaluator):
@@ -73,7 +87,7 @@ class Parts:
 
     @property
     def is_spent(self) -> bool:
-        return self.experience.complete and self.progress.update >= self.experience.earned_updates
+        return self.experience.complete and self.progress.update >= self.source.allowed_updates()
 
     def _check_ranks(self) -> None:
         cfg, count = self.cfg, self.ranks.count
@@ -87,6 +101,15 @@ class Parts:
             raise CanterError(
                 f"agent.batch_size={cfg.agent.batch_size} does not divide among {count} processes."
             )
+
+    def _open_server(self, cleanup: ExitStack) -> "Server | None":
+        if not (self.cfg.learner.serves and collects(self.cfg)):
+            return None
+        from canter.remote.server import Server
+
+        server = Server(self.cfg)
+        cleanup.callback(server.close)
+        return server
 
     def _open_env(self, cleanup: ExitStack) -> Env | None:
         cfg = self.cfg
@@ -103,21 +126,21 @@ class Parts:
 
     def _spec(self) -> Spec:
         cfg = self.cfg
-        if self.dataset is not None and self.env is not None:
-            check_match(self.dataset.spec, self.env.task_spec, cfg.env.label)
-        if self.env is not None and isinstance(cfg.agent, RLConfig) and self.ranks.count == 1:
-            return self.env.task_spec.select(cfg.agent.obs_types)
+        if self.dataset is not None and self._task is not None:
+            check_match(self.dataset.spec, self._task.task_spec, cfg.env.label)
+        if self._task is not None and isinstance(cfg.agent, RLConfig) and self.ranks.count == 1:
+            return self._task.task_spec.select(cfg.agent.obs_types)
         assert self.dataset is not None
         return self.dataset.spec
 
     def _planned_decisions(self) -> int:
         """The most that the budget can come to."""
         cfg = self.cfg
-        if self.env is None or not collects(cfg):
+        if self._task is None or not collects(cfg):
             return 0
         if cfg.num_steps is not None:
             return -(-cfg.num_steps // cfg.env.action_repeat)
-        return cfg.num_episodes * -(-self.env.max_episode_steps // cfg.env.action_repeat)
+        return cfg.num_episodes * -(-self._task.max_episode_steps // cfg.env.action_repeat)
 
     def _check_memory(self, spec: Spec, decisions: int) -> None:
         rows, size, memory = min(self.cfg.buffer_size, decisions), row_bytes(spec), _memory_limit()

@@ -16,6 +16,7 @@ from canter.cfgs.tuned import TUNED
 from canter.envs.base import EnvConfig
 from canter.envs.dmc import TASKS, DMControlConfig, short_name
 from canter.envs.gym import CustomConfig, GymConfig
+from canter.envs.hil import HilPickConfig
 from canter.envs.metaworld import MetaWorldConfig
 
 AGENTS: dict[str, type[AgentConfig]] = {}
@@ -78,6 +79,7 @@ register_env("none", EnvConfig)
 register_env("dmc", DMControlConfig)
 register_env("gym", GymConfig)
 register_env("custom", CustomConfig)
+register_env("hil-pick", HilPickConfig)
 register_env("metaworld", MetaWorldConfig)
 _DMC_TASKS = {short_name(domain, task): (domain, task) for domain in TASKS for task in TASKS[domain].split()}
 register_spellings(_DMC_TASKS)

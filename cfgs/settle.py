@@ -113,6 +113,7 @@ def _pin_paths(cfg: TrainConfig) -> None:
             setattr(owner, field.name, str(Path(value).expanduser().resolve()))
     if hasattr(cfg.env, "factory"):
         cfg.env.factory = absolute(cfg.env.factory)
+    cfg.operator = absolute(cfg.operator) if cfg.operator and ":" in cfg.operator else cfg.operator
     sources = [*cfg.plugins, outside_source(cfg.agent), outside_source(cfg.env)]
     cfg.plugins = list(dict.fromkeys(absolute(source) for source in sources if source))
 
@@ -135,6 +136,8 @@ def check_plan(cfg: TrainConfig) -> None:
             raise CanterError(f"{name} needs the dataset's own environment: set env=..., or env=none.")
     elif not has_env and not cfg.dataset.given:
         raise CanterError(f"{name} with env=none has no experience. Choose an env, or set dataset.path.")
+    if (cfg.learner.serves or cfg.operator) and not (has_env and isinstance(cfg.agent, RLConfig)):
+        raise CanterError("Actors and operators need an env, and an agent that learns from rewards.")
     if cfg.offline_steps and not cfg.dataset.given:
         raise CanterError(f"offline_steps={cfg.offline_steps} needs a dataset. Set dataset.path.")
     if not cfg.offline_steps and not collects(cfg):

@@ -6,6 +6,7 @@ from typing import Any
 from omegaconf import II, MISSING
 
 from canter.buffers.dataset_config import DatasetConfig
+from canter.cfgs.learner import LearnerConfig
 from canter.utils.options import option
 
 
@@ -14,6 +15,8 @@ class TrainConfig:
     agent: Any = MISSING  # an AgentConfig
     env: Any = MISSING  # an EnvConfig
     dataset: DatasetConfig = option(DatasetConfig(), "Demonstrations or other stored experience.")
+    learner: LearnerConfig = option(LearnerConfig(), "Collect with actors in other processes.")
+    operator: str | None = option(None, "Who may take over: keyboard, gamepad, scripted or file.py:Class.")
 
     # The run
     run_dir: str | None = option(None, "The run folder; null is a new one under output/.", path=True)

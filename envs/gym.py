@@ -77,9 +77,12 @@ class Gym(Simulator):
         shaped = action.astype(self.space.dtype).reshape(self.space.shape)
         self.raw, reward, terminated, truncated, info = self.env.step(shaped)
         success = info.get("success", info.get("is_success"))
-        return Outcome(
-            float(reward), bool(terminated), bool(truncated), None if success is None else bool(success)
-        )
+        success = None if success is None else bool(success)
+        # An environment with its own controls reports a takeover as HIL-SERL's do, or as gym-hil's.
+        taken = info.get("teleop_action") if info.get("is_intervention") else None
+        taken = info.get("intervene_action", taken)
+        taken = None if taken is None else np.array(taken, np.float32).reshape(action.shape)
+        return Outcome(float(reward), bool(terminated), bool(truncated), success, taken)
 
     def observe(self) -> Observation:
         observation = gather(self.raw)
