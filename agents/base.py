@@ -1,7 +1,7 @@
 """The Agent contract."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -71,6 +71,8 @@ class Agent(nn.Module, ABC):
     window: Window
     policy: Policy
     uniform_warmup = True  # whether warm-up actions are uniform, or the untrained policy's
+    planned_updates = 0  # the run's `offline_steps`, for learning-rate schedules
+    gains_from_compiling = True  # whether `compile=auto` may choose to
 
     def __init__(self, cfg: AgentConfig, spec: Spec) -> None:
         super().__init__()
@@ -96,6 +98,9 @@ class Agent(nn.Module, ABC):
         metrics = self._graphs.run(Batch.of(windows), self.schedule(int(self.counters["updates"])))
         self.counters["updates"] += 1
         return metrics
+
+    def calibrate(self, sample: Callable[[Window], Batch]) -> None:
+        """Measure the dataset before the first update. `sample` gives many windows, the same on every rank."""
 
     def observe(self, reward: float, done: bool, warmup: bool) -> None:
         """Hear of a collected step, for running statistics and exploration schedules."""

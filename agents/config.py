@@ -28,6 +28,10 @@ class AgentConfig:
     def check(self) -> None:
         """Raise `CanterError` for settings that are possible alone but not together."""
 
+    def observed(self, spec: Spec) -> Spec:
+        """What the agent would see of a dataset, which an environment must then give too."""
+        return spec
+
     def build(self, spec: Spec) -> "Agent":
         raise NotImplementedError
 

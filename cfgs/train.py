@@ -69,6 +69,7 @@ class TrainConfig:
     eval_workers: int = option(0, "Processes that step them; 0 steps them in this one.", ge=0, le=256)
     eval_envs: dict[str, dict[str, Any]] = option({}, "More evaluations by name, each as changes to `env`.")
     eval_stop_on_success: bool = option(False, "End an evaluation episode at its first success.")
+    valid_samples: int = option(1024, "Windows of the held-out episodes that each evaluation scores.", ge=1)
 
     # Checkpoints. One is also saved at every evaluation, at a signal and at the end.
     checkpoint_every_seconds: float = option(300.0, "Seconds between checkpoints.", gt=0)
@@ -84,7 +85,7 @@ class TrainConfig:
     capture_train_video: bool = option(
         False, "Film the first training episode, and one after each evaluation."
     )
-    keep_videos: int = option(10, "The newest videos of each kind to keep.", ge=1)
+    keep_videos: int = option(10, "The newest videos and action plots of each kind to keep.", ge=1)
     log_dormant_neuron_ratio: bool = option(False, "Log the share of nearly silent units at each evaluation.")
     use_tensorboard: bool = option(False, "Also log to TensorBoard, in the run folder.")
     use_wandb: bool = option(False, "Also log to Weights & Biases.")

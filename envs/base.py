@@ -17,11 +17,15 @@ def gather(raw: Any) -> Observation:
     """Turn an array, or nested dicts and tuples of arrays, into canter's observation keys.
 
     Images become `pixels`, or `pixels.<name>` if there are several. The rest is joined into `state` in the
-    order of its sorted keys.
+    order of its sorted keys. Text is the `instruction`, and `goal.state` and `goal.pixels*` keep their names.
     """
-    vectors, images = [], {}
+    vectors, images, task = [], {}, {}
     for name, value in _leaves(raw, ""):
-        if value.ndim == 3 and value.dtype == np.uint8:
+        if value.dtype.kind == "U":
+            task["instruction"] = value
+        elif name.startswith(("goal.state", "goal.pixels")):
+            task[name] = value.copy() if value.dtype == np.uint8 else value.astype(np.float32).ravel()
+        elif value.ndim == 3 and value.dtype == np.uint8:
             images[name] = value.copy()
         else:
             vectors.append(value.ravel())
@@ -30,7 +34,7 @@ def gather(raw: Any) -> Observation:
     }
     if vectors:
         observation["state"] = np.concatenate(vectors, dtype=np.float32)
-    return observation
+    return observation | task
 
 
 def _leaves(raw: Any, path: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -91,6 +95,7 @@ class EnvConfig:
     max_episode_steps: int | None = option(
         None, "Time limit in simulator steps; null takes the task's own.", ge=1
     )
+    instruction: str | None = option(None, "What a policy that takes language is told to do.")
     real: bool = option(
         False, "A real robot: never open it twice, and never repeat its past actions to resume an episode."
     )
@@ -103,7 +108,10 @@ class EnvConfig:
         """Raise `CanterError` for settings that cannot work, without loading the simulator."""
 
     def adopt(self, dataset: Spec, env_args: dict[str, Any] | None) -> None:
-        """Fill in the settings that a dataset recorded in this environment knows, such as its cameras."""
+        """Fill in the settings that a dataset recorded in this environment knows, such as its cameras.
+
+        `env_args` is a robomimic file's, with the columns of the dataset's `state` added.
+        """
 
     def make(self, pixels: bool) -> Simulator:
         """Build one simulator. With `pixels`, its observations include camera images."""

@@ -26,7 +26,8 @@ class _Mish(torch.autograd.Function):
 
 
 def mish(x: Tensor) -> Tensor:
-    return _Mish.apply(x) if x.is_cpu and x.numel() > 4096 else F.mish(x)
+    faster = x.is_cpu and not torch.compiler.is_exporting() and x.numel() > 4096
+    return _Mish.apply(x) if faster else F.mish(x)
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "mish": mish, "silu": F.silu}
