@@ -1,6 +1,7 @@
 """A person at a keyboard or a gamepad, for robots whose actions are x, y, z movements and, last, a gripper."""
 
 import os
+import signal
 from contextlib import suppress
 from typing import Any
 
@@ -37,6 +38,9 @@ class Person(Operator):
         self._window = self.pygame.display.set_mode(WINDOW)
         print(self.controls, flush=True)
 
+    def reset(self) -> None:
+        self.read(self.pygame.event.get(exclude=self.pygame.QUIT))  # a late verdict is not about this episode
+
     def read(self, events: list[Any]) -> tuple[bool, list[float], bool | None]:
         """Whether the person has taken over; x, y, z and the gripper in [-1, 1]; and their verdict."""
         raise NotImplementedError
@@ -44,7 +48,7 @@ class Person(Operator):
     def command(self, observation: Observation, proposed: np.ndarray) -> Command:
         events = self.pygame.event.get()
         if any(event.type == self.pygame.QUIT for event in events):
-            os.kill(os.getpid(), 2)
+            os.kill(os.getpid(), signal.SIGINT)
         taken, (*movement, gripper), success = self.read(events)
         taken = taken or self.demonstrating
         self._show(observation, taken)
@@ -82,10 +86,14 @@ class Keyboard(Person):
 
     def __init__(self, simulator: Simulator, demonstrating: bool) -> None:
         super().__init__(simulator, demonstrating)
+        if self.pygame.display.get_driver() == "offscreen":
+            self.close()
+            raise CanterError("operator=keyboard needs a display for its window, and there is none.")
         self._held: set[str] = set()
         self._taken = False
 
     def reset(self) -> None:
+        super().reset()
         self._taken = False
 
     def read(self, events: list[Any]) -> tuple[bool, list[float], bool | None]:
@@ -113,7 +121,7 @@ class Gamepad(Person):
 
     def __init__(self, simulator: Simulator, demonstrating: bool) -> None:
         super().__init__(simulator, demonstrating)
-        pads = require("pygame._sdl2.controller", "hil")
+        pads = self._pads = require("pygame._sdl2.controller", "hil")
         pads.init()
         found = [index for index in range(pads.get_count()) if pads.is_controller(index)]
         if not found:
@@ -133,3 +141,7 @@ class Gamepad(Person):
         success = next((verdict for button, verdict in verdicts.items() if button in pressed), None)
         taken = bool(pad.get_button(pygame.CONTROLLER_BUTTON_RIGHTSHOULDER))
         return taken, [x, y, -down, float(close > 0.5) - (release > 0.5)], success
+
+    def close(self) -> None:
+        self._pads.quit()
+        super().close()

@@ -1,0 +1,1 @@
+"""A learner and its actors, over gRPC."""
