@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from canter.agents.base import Agent
+from canter.agents.networks.pretrained import Instructions
 
 Observation = Mapping[str, np.ndarray]
 
@@ -32,6 +33,8 @@ class Controller:
         """Take note of observations; `act` does this itself. An episode's first fills the whole history."""
         for slot, observation in zip(slots, observations, strict=True):
             if slot in self._history:
+                if observation.get("instruction") != self._history[slot][-1].get("instruction"):
+                    self.replan(slot)
                 self._history[slot].append(observation)
             else:
                 self._history[slot] = deque([observation] * self.window.history, self.window.history)
@@ -49,9 +52,14 @@ class Controller:
         observation = {}
         for key in self.window.keys:
             stacked = np.array([[each[key] for each in self._history[slot]] for slot in slots])
-            observation[key] = torch.from_numpy(stacked).to(self.device)
+            is_text = stacked.dtype.kind == "U"
+            observation[key] = self._encode(stacked) if is_text else torch.from_numpy(stacked).to(self.device)
         with torch.inference_mode():
             return self.policy(observation, self.explore).numpy(force=True)
+
+    def _encode(self, texts: np.ndarray) -> torch.Tensor:
+        instructions = next(module for module in self.policy.modules() if isinstance(module, Instructions))
+        return torch.stack([instructions.vector(str(text)) for text in texts.flat]).unflatten(0, texts.shape)
 
     def _next_action(self, slot: int) -> np.ndarray:
         plans = self._plans[slot]

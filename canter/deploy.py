@@ -8,24 +8,48 @@ import numpy as np
 import torch
 
 from canter.agents.base import Agent
+from canter.agents.config import AgentConfig
 from canter.agents.controller import Controller
+from canter.cfgs.registry import AGENTS
+from canter.cfgs.settle import from_dict
 from canter.checkpoints import POLICY, load_tensors
 from canter.envs.base import gather
 from canter.parts import build_agent
 from canter.resume import saved_config
-from canter.run import Run
+from canter.run import Run, check_version
 from canter.state import load_weights
 from canter.utils.devices import pick_device
 from canter.utils.errors import CanterError
+from canter.utils.files import read_json
+from canter.utils.spec import Feature, Spec
+
+DESCRIPTION = "policy.json"  # of an exported folder
 
 
 def load_agent(run: Run, checkpoint: str | int, device: str) -> Agent:
     """The run's agent with its acting state loaded; the rest of it is untrained."""
-    cfg = saved_config(run).agent
+    return _load(saved_config(run).agent, run.spec, run.checkpoint(checkpoint), device)
+
+
+def _load_exported(folder: Path, device: str) -> Agent:
+    path = folder / DESCRIPTION
+    try:
+        description = read_json(path)
+        check_version(description["format_version"], path)
+        settings, spec = description["agent"], Spec.from_dict(description["spec"])
+        if settings["kind"] not in AGENTS:
+            raise CanterError(
+                f"{path} is of agent={settings['kind']}. Import the code that registers it first."
+            )
+    except (ValueError, KeyError, TypeError) as error:
+        raise CanterError(f"{path} does not describe a policy: {error!r}") from None
+    return _load(from_dict({"agent": settings, "env": {"simulator": "none"}}).agent, spec, folder, device)
+
+
+def _load(cfg: AgentConfig, spec: Spec, folder: Path, device: str) -> Agent:
     cfg.device = pick_device(device)
     with torch.random.fork_rng([]):
-        agent = build_agent(cfg, run.spec)
-    folder = run.checkpoint(checkpoint)
+        agent = build_agent(cfg, spec)
     load_weights(agent.policy, load_tensors(folder / POLICY), folder)
     return agent
 
@@ -41,28 +65,43 @@ class DeployedPolicy:
         """Call at the start of each episode, to forget the history and any queued actions."""
         self._controller.reset(0)
 
-    def __call__(self, observation: Any) -> np.ndarray:
+    def __call__(self, observation: Any, instruction: str | None = None) -> np.ndarray:
         """`observation` has the keys of `spec.observations`, or is what the environment itself returns."""
         features = self.spec.observations
-        if not (isinstance(observation, Mapping) and set(features) <= set(observation)):
+        if not (isinstance(observation, Mapping) and set(features) - {"instruction"} <= set(observation)):
             observation = gather(observation)
-        checked = {}
-        for key, feature in features.items():
-            if key not in observation or np.shape(observation[key]) != feature.shape:
-                given = {name: list(np.shape(value)) for name, value in observation.items()}
-                raise CanterError(
-                    f"The policy needs the observation {key} {list(feature.shape)}, but got {given}."
-                )
-            if feature.is_image and np.asarray(observation[key]).dtype != np.uint8:
-                raise CanterError(f"The observation {key} must be uint8, from 0 to 255.")
-            checked[key] = np.array(observation[key], feature.dtype)
-            if not np.isfinite(checked[key]).all():
-                raise CanterError(f"The observation {key} is not finite.")
+        if instruction is not None:
+            if "instruction" not in features:
+                raise CanterError("This policy was trained without instructions, so it cannot follow one.")
+            observation = {**observation, "instruction": instruction}
+        checked = {key: _checked(observation, key, feature) for key, feature in features.items()}
         return self._controller.act([0], [checked])[0]
 
     act = __call__
 
 
+def _checked(observation: Mapping[str, Any], key: str, feature: Feature) -> np.ndarray:
+    """A copy, because a robot's driver may write its next reading into the same array."""
+    if key not in observation or np.shape(observation[key]) != feature.shape:
+        given = {name: list(np.shape(value)) for name, value in observation.items()}
+        raise CanterError(f"The policy needs the observation {key} {list(feature.shape)}, but got {given}.")
+    value = np.array(observation[key])
+    if key == "instruction":
+        if value.dtype.kind != "U":
+            raise CanterError("The instruction must be text.")
+        return value
+    if feature.is_image and value.dtype != np.uint8:
+        raise CanterError(f"The observation {key} must be uint8, from 0 to 255.")
+    if value.dtype.kind not in "fiub" or not np.isfinite(value := value.astype(feature.dtype)).all():
+        raise CanterError(f"The observation {key} is not finite.")
+    return value
+
+
 def load_policy(run: str | Path | Run, checkpoint: str | int = "best", device: str = "cpu") -> DeployedPolicy:
-    """Needs only the run folder: no dataset and no simulator."""
-    return DeployedPolicy(load_agent(run if isinstance(run, Run) else Run(run), checkpoint, device))
+    """From a run folder or an exported one. It needs no dataset, no simulator and no network."""
+    folder = run.dir if isinstance(run, Run) else Path(run).expanduser()
+    if not (folder / DESCRIPTION).is_file():
+        return DeployedPolicy(load_agent(Run(folder), checkpoint, device))
+    if checkpoint != "best":
+        raise CanterError(f"{folder} is an exported policy, which has only one checkpoint.")
+    return DeployedPolicy(_load_exported(folder, device))

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from canter.cfgs.train import TrainConfig
 from canter.envs.base import EnvConfig
 from canter.envs.env import Env
 from canter.envs.rollout import Episode, Step, rollout
+from canter.matching import check_match
 from canter.videos import Camera
 
 
@@ -81,6 +82,10 @@ class Evaluator:
         self.configs = {"eval": cfg.env, **self.configs}
         if cfg.env.simulator == "none" or not cfg.num_eval_episodes or (cfg.env.real and robot is None):
             self.configs = {}
+        for name, env_cfg in self.configs.items():
+            if name != "eval" and not env_cfg.real:  # `Parts` has checked the main one
+                with closing(open_env(cfg, env_cfg, agent, 1)) as env:
+                    check_match(agent.spec, env.task_spec, f"eval_envs.{name.removeprefix('eval_')}")
         self._robot = robot
         self._envs: dict[str, Env] = {}
 

@@ -1,0 +1,141 @@
+"""The networks that denoise a chunk of actions, [batch, horizon, action_dim].
+
+Both are steered by FiLM: a scale and a shift for each block. These are the sum of a part from the noise level
+and a part from the observations, so sampling computes each part once and not once per step.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from canter.agents.networks.mlp import Linear, mish
+
+
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    angles = positions[..., None] * torch.logspace(0, -4, width // 2, device=positions.device)
+    return torch.cat([angles.sin(), angles.cos()], -1)
+
+
+class Denoiser(nn.Module):
+    def __init__(self, context: int, level_width: int, block_widths: Sequence[int]) -> None:
+        super().__init__()
+        self.level_width = level_width
+        self.film_sizes = [width for width in block_widths for _ in ("scale", "shift")]
+        self.level = nn.Sequential(
+            Linear(level_width, 4 * level_width), nn.Mish(), Linear(4 * level_width, level_width), nn.Mish()
+        )
+        self.level_film = Linear(level_width, sum(self.film_sizes))
+        self.context_film = Linear(context, sum(self.film_sizes), bias=False)
+
+    def of_levels(self, levels: Tensor) -> Tensor:
+        return self.level_film(self.level(sinusoids(levels, self.level_width)))
+
+    def of_context(self, context: Tensor) -> Tensor:
+        return self.context_film(mish(context))
+
+
+class ResidualMLP(Denoiser):
+    """Treats the chunk as one vector. The observations have two layers of their own, which run only once."""
+
+    def __init__(self, chunk: int, context: int, level_width: int, widths: Sequence[int]) -> None:
+        width = widths[0]
+        super().__init__(width, level_width, [width] * len(widths))
+        self.context = nn.Sequential(Linear(context, width), nn.SiLU(), Linear(width, width))
+        self.first, self.last = Linear(chunk, width), Linear(width, chunk)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(Linear(width, inner), nn.SiLU(), Linear(inner, width)) for inner in widths
+        )
+
+    def of_context(self, context: Tensor) -> Tensor:
+        return self.context_film(F.silu(self.context(context)))
+
+    def forward(self, chunk: Tensor, film: Tensor) -> Tensor:
+        x, films = self.first(chunk.flatten(1)).float(), iter(film.split(self.film_sizes, -1))
+        for block in self.blocks:
+            normed, scale, shift = F.layer_norm(x, x.shape[1:]), next(films), next(films)
+            x = x + block(torch.addcmul(normed + shift, normed, scale))
+        return self.last(x).view(chunk.shape)
+
+
+class Conv(Linear):
+    """A convolution over time of [batch, time, channels] as one matrix product.
+
+    Chunks are short, and a CPU's convolution kernels spend most of their time on rearranging the weights.
+    """
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
+        super().__init__(kernel * inputs, outputs)
+        self.kernel, self.stride = kernel, stride
+
+    def forward(self, x: Tensor, members: None = None) -> Tensor:  # type: ignore[override]
+        padded, time = F.pad(x, (0, 0, self.kernel // 2, self.kernel // 2)), x.shape[1]
+        taps = torch.cat([padded[:, tap : tap + time : self.stride] for tap in range(self.kernel)], -1)
+        return super().forward(taps)
+
+
+class Doubling(Linear):
+    """A transposed convolution with kernel 4, stride 2 and padding 1."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, 4 * width, bias=False)
+        self.shift = nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor, members: None = None) -> Tensor:  # type: ignore[override]
+        before, even, odd, after = super().forward(x).chunk(4, -1)
+        pairs = [even + F.pad(after, (0, 0, 1, -1)), odd + F.pad(before, (0, 0, -1, 1))]
+        return torch.stack(pairs, 2).flatten(1, 2) + self.shift
+
+
+class Unit(nn.Module):
+    def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
+        super().__init__()
+        self.conv, self.norm = Conv(inputs, outputs, kernel), nn.GroupNorm(8, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # As an image with its channels last, which GroupNorm takes without a copy.
+        return mish(self.norm(self.conv(x).mT[..., None])[..., 0].mT)
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
+        super().__init__()
+        self.one, self.two = Unit(inputs, outputs, kernel), Unit(outputs, outputs, kernel)
+        self.skip = nn.Identity() if inputs == outputs else Linear(inputs, outputs)
+
+    def forward(self, x: Tensor, films: Iterator[Tensor]) -> Tensor:
+        scale, shift = next(films), next(films)
+        return self.two(torch.addcmul(shift, self.one(x), scale)) + self.skip(x)
+
+
+class UNet(Denoiser):
+    """The temporal U-Net of Chi et al. (2023)."""
+
+    def __init__(
+        self, action_dim: int, context: int, level_width: int, widths: Sequence[int], kernel: int
+    ) -> None:
+        down = list(pairwise([action_dim, *widths]))
+        up = [(2 * wide, narrow) for wide, narrow in pairwise(reversed(widths))]
+        stages = [*down, (widths[-1], widths[-1]), *up]
+        super().__init__(context, level_width, [outputs for _, outputs in stages for _ in range(2)])
+        self.blocks = nn.ModuleList(Block(i, b, kernel) for a, b in stages for i in (a, b))
+        self.halvings = nn.ModuleList(Conv(width, width, 3, stride=2) for width in widths[:-1])
+        self.doublings = nn.ModuleList(Doubling(width) for _, width in up)
+        self.last = nn.Sequential(Unit(widths[0], widths[0], kernel), Linear(widths[0], action_dim))
+
+    def forward(self, x: Tensor, film: Tensor) -> Tensor:
+        films, blocks = iter(film[:, None].split(self.film_sizes, -1)), iter(self.blocks)
+
+        def stage(x: Tensor) -> Tensor:
+            x = next(blocks)(x, films)
+            return next(blocks)(x, films)
+
+        saved = [x := stage(x)]
+        for halve in self.halvings:
+            saved.append(x := stage(halve(x)))
+        x = stage(x)
+        for double in self.doublings:
+            x = double(stage(torch.cat([x, saved.pop()], -1)))
+        return self.last(x)

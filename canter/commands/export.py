@@ -1,0 +1,24 @@
+"""`canter export`: write a run's policy to a folder that needs nothing else."""
+
+import argparse
+from pathlib import Path
+
+from canter.run import Run
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "canter export", description="Write a self-contained policy folder and a torch.export program."
+    )
+    parser.add_argument("run", help="a run folder")
+    parser.add_argument("out", type=Path, help="a new or empty folder")
+    parser.add_argument("--checkpoint", default="best", help="best (the default), last or a number")
+    options = parser.parse_args(arguments)
+    run = Run(options.run)
+    number = run.checkpoint(options.checkpoint).name
+
+    from canter.export import PROGRAM, export
+
+    out = export(run, options.out, number)
+    print(f"Exported checkpoint {number}. Load it with canter.load_policy({str(out)!r}),")
+    print(f"or without canter with torch.export.load({str(out / PROGRAM)!r}).")

@@ -1,0 +1,62 @@
+"""A policy as a folder of its own: its description, its weights, and a program that needs only torch."""
+
+import dataclasses
+import os
+import shutil
+from pathlib import Path
+
+import torch
+
+from canter.agents.base import Agent
+from canter.checkpoints import POLICY, tensor_bytes
+from canter.deploy import DESCRIPTION, load_agent
+from canter.run import FORMAT_VERSION, Run
+from canter.utils.errors import CanterError
+from canter.utils.files import write_atomic, write_json
+
+PROGRAM = "policy.pt2"
+
+
+def export(run: Run, out: Path, checkpoint: str | int = "best") -> Path:
+    """`out` appears whole, or not at all."""
+    out = out.expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise CanterError(f"{out} exists and is not an empty folder. Choose another.")
+    agent = load_agent(run, checkpoint, "cpu")
+    description = {
+        "format_version": FORMAT_VERSION,
+        "checkpoint": run.checkpoint(checkpoint).name,
+        "history": agent.window.history,
+        "ensemble_decay": agent.policy.ensemble_decay,
+        "spec": dataclasses.asdict(agent.spec),
+        "agent": dataclasses.asdict(agent.cfg),
+    }
+    staging = out.with_name(f".{out.name}.{os.getpid()}.partial")
+    try:
+        staging.mkdir(parents=True)
+        write_json(staging / DESCRIPTION, description)
+        write_atomic(staging / POLICY, tensor_bytes(agent.policy.state_dict()))
+        torch.export.save(_program(agent), staging / PROGRAM)
+        staging.rename(out)
+    except OSError as error:
+        raise CanterError(f"Cannot write {out}: {error}") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    return out
+
+
+def _program(agent: Agent) -> torch.export.ExportedProgram:
+    """Takes {key: [batch, history, *shape]} for any batch size, as `Policy.forward` does."""
+    example = {
+        key: torch.zeros(2, agent.window.history, *feature.shape, dtype=getattr(torch, feature.dtype))
+        for key, feature in agent.spec.observations.items()
+    }
+    policy = agent.policy.requires_grad_(False)
+    for weight in policy.parameters():  # the archive takes any other layout for a shared tensor
+        weight.data = weight.data.contiguous()
+    batch = {key: {0: torch.export.Dim.DYNAMIC} for key in example}
+    program = torch.export.export(policy, (example,), dynamic_shapes=(batch,))
+    program.example_inputs = None  # which would be saved as a pickle
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # they name this machine's files
+    return program

@@ -1,0 +1,20 @@
+# @package _global_
+# Diffusion Policy on PushT from its 5-number state, in minutes on a CPU. docs/imitation.md has its score.
+defaults:
+  - override /agent: diffusion
+  - override /env: pusht
+  - override /dataset: pusht
+agent:
+  # The demonstrations stop short of the outline, so each teaches how to reach the pose that it did reach.
+  obs_types: [state, goal.state]
+  goal_steps: [6, 10, 14, 20, 28, 40]
+  relative_to: [0, 1]
+  object_pose: [2, 3, 4]
+  mirror: true
+  lr: 2e-3
+  temperature: 0.5
+offline_steps: 25000
+eval_every_updates: 25000
+num_eval_episodes: 50
+eval_batch_size: 50
+prefetch: 0
