@@ -16,6 +16,7 @@ from canter.journal import Journal
 from canter.parts import Parts
 from canter.state import TrainingState
 from canter.utils import signals
+from canter.validation import validate
 
 
 class Loop:
@@ -154,6 +155,7 @@ class Loop:
         if update >= cfg.eval_after_updates or parts.is_spent:
             row |= parts.evaluator(update)
         with own_randomness(cfg.eval_seed, agent.device), torch.no_grad():
+            row |= validate(parts, self.journal)
             if len(parts.batches.buffer):
                 batch = Batch.of(parts.batches[update].to(agent.device))
                 row |= {f"train/{name}": value for name, value in agent.diagnose(batch).items()}

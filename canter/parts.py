@@ -60,6 +60,7 @@ class Parts:
 
         torch.manual_seed(cfg.seed)
         self.agent = build_agent(cfg.agent, spec)
+        self.agent.planned_updates = cfg.offline_steps
         self._resolve_auto(decisions)
 
         self.experience = Experience(cfg, self.agent, self.progress, expected_rows=int(1.05 * decisions) + 2)
@@ -97,6 +98,11 @@ class Parts:
             )
         if count > 1 and cfg.compile is True:
             raise CanterError("compile=true works only in a single process. Set compile=false.")
+        if cfg.agent.batch_size % (count * (parts := getattr(cfg.agent, "accumulate", 1))) and parts > 1:
+            raise CanterError(
+                f"agent.batch_size={cfg.agent.batch_size} does not divide into agent.accumulate={parts} parts "
+                f"on each of {count} processes."
+            )
         if cfg.agent.batch_size % count:
             raise CanterError(
                 f"agent.batch_size={cfg.agent.batch_size} does not divide among {count} processes."
@@ -116,8 +122,10 @@ class Parts:
         if cfg.env.simulator == "none" or not self.ranks.is_main:
             return None
         if self.dataset is not None:
-            cfg.env.adopt(self.dataset.spec, self.dataset.env_args)
-            pixels = any(feature.is_image for feature in self.dataset.spec.observations.values())
+            seen = cfg.agent.observed(self.dataset.spec)
+            state = [str(column) for column in self.dataset.parts[0].shaping.vectors.get("state", [])]
+            cfg.env.adopt(seen, self.dataset.env_args and {**self.dataset.env_args, "state": state})
+            pixels = any(feature.is_image for feature in seen.observations.values())
         else:
             pixels = any(name.startswith("pixels") for name in cfg.agent.obs_types or ())
         env = Env(cfg.env, pixels=pixels)
@@ -127,7 +135,7 @@ class Parts:
     def _spec(self) -> Spec:
         cfg = self.cfg
         if self.dataset is not None and self._task is not None:
-            check_match(self.dataset.spec, self._task.task_spec, cfg.env.label)
+            check_match(cfg.agent.observed(self.dataset.spec), self._task.task_spec, cfg.env.label)
         if self._task is not None and isinstance(cfg.agent, RLConfig) and self.ranks.count == 1:
             return self._task.task_spec.select(cfg.agent.obs_types)
         assert self.dataset is not None
@@ -160,7 +168,7 @@ class Parts:
             updates = cfg.offline_steps + (decisions and decisions * cfg.agent.utd_ratio)
             pays = updates * max(per_update, SMALL_UPDATE) >= WORTH_COMPILING
             possible = has_compiler() and cfg.device == "cpu" and self.ranks.count == 1
-            cfg.compile = cfg.agent.compile = pays and possible
+            cfg.compile = cfg.agent.compile = pays and possible and self.agent.gains_from_compiling
 
     def _buffer(self) -> Buffer:
         online, interventions = self.experience.online, self.experience.interventions

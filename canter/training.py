@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
+from canter.agents.networks.pretrained import fetch_pretrained
 from canter.cfgs.settle import check_plan, collects, settle
 from canter.cfgs.train import TrainConfig
 from canter.folder import RunFolder, check_unused, new_run_dir
@@ -101,8 +102,12 @@ def _use_machine(cfg: TrainConfig, cleanup: ExitStack) -> None:
 
 def _start(parts: Parts) -> None:
     """What a run does once, before its first step."""
-    if parts.cfg.checkpoint is not None:
-        start_from(parts.agent, parts.cfg.checkpoint)
+    agent, checkpoint = parts.agent, parts.cfg.checkpoint
+    if checkpoint is not None:
+        start_from(agent, checkpoint)
+    elif parts.dataset is not None:
+        agent.calibrate(parts.batches.overview(agent.device))
+    fetch_pretrained(agent, resumed=checkpoint is not None)
 
 
 def _summarise(parts: Parts, notes: list[str]) -> None:

@@ -8,16 +8,21 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import II, OmegaConf
 
+from canter.agents.act import ACTConfig
 from canter.agents.config import AgentConfig
+from canter.agents.diffusion import DiffusionConfig
 from canter.agents.iqrl import IQRLConfig
 from canter.agents.sac import SACConfig
 from canter.cfgs.train import TrainConfig
 from canter.cfgs.tuned import TUNED
+from canter.envs.aloha import AlohaConfig
 from canter.envs.base import EnvConfig
 from canter.envs.dmc import TASKS, DMControlConfig, short_name
 from canter.envs.gym import CustomConfig, GymConfig
 from canter.envs.hil import HilPickConfig
 from canter.envs.metaworld import MetaWorldConfig
+from canter.envs.pusht import PushTConfig
+from canter.envs.robosuite import RobosuiteConfig
 
 AGENTS: dict[str, type[AgentConfig]] = {}
 ENVS: dict[str, type[EnvConfig]] = {}
@@ -75,11 +80,16 @@ def _register_dmc(choice: str, domain: str, task: str) -> None:
 _store.store("schema", TrainConfig)
 register_agent("iqrl", IQRLConfig)
 register_agent("sac", SACConfig)
+register_agent("diffusion", DiffusionConfig)
+register_agent("act", ACTConfig)
 register_env("none", EnvConfig)
 register_env("dmc", DMControlConfig)
 register_env("gym", GymConfig)
 register_env("custom", CustomConfig)
 register_env("hil-pick", HilPickConfig)
 register_env("metaworld", MetaWorldConfig)
+register_env("pusht", PushTConfig)
+register_env("aloha", AlohaConfig)
+register_env("robosuite", RobosuiteConfig)
 _DMC_TASKS = {short_name(domain, task): (domain, task) for domain in TASKS for task in TASKS[domain].split()}
 register_spellings(_DMC_TASKS)
