@@ -41,6 +41,12 @@ class Batch:
         """The inverse of `tensors`."""
         return Batch(dict(zip(self.observation, tensors[4:], strict=True)), *tensors[:4])
 
+    def from_step(self, start: int) -> "Batch":
+        """Without the window's first `start` steps."""
+        return (
+            Batch(self.observation, *(tensor[:, start:] for tensor in self.tensors()[:4])) if start else self
+        )
+
     def observation_at(self, index: int) -> dict[str, Tensor]:
         """What the policy would see at `Window.observe_at[index]`."""
         return {key: value[:, index] for key, value in self.observation.items()}
@@ -98,6 +104,11 @@ class Agent(nn.Module, ABC):
         metrics = self._graphs.run(Batch.of(windows), self.schedule(int(self.counters["updates"])))
         self.counters["updates"] += 1
         return metrics
+
+    def random_action(self) -> Tensor:
+        """A warm-up action in the robot's units, on the CPU."""
+        low, high = torch.tensor([self.spec.action_low, self.spec.action_high])
+        return low + (high - low) * torch.rand(len(low))
 
     def calibrate(self, sample: Callable[[Window], Batch]) -> None:
         """Measure the dataset before the first update. `sample` gives many windows, the same on every rank."""

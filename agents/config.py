@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from canter.agents.networks.vision import VisionConfig
 from canter.utils.options import option
 from canter.utils.spec import Spec
 
@@ -49,3 +50,13 @@ class RLConfig(AgentConfig):
     )
     gamma: float = option(0.99, "Discount per decision.", ge=0, le=1)
     nstep: int = option(1, "Rewards summed before the critic's target bootstraps.", ge=1, le=1000)
+    frame_stack: int | None = option(
+        None, "Observations seen at once; null is 3 for pixels alone, else 1.", ge=1
+    )
+    vision: VisionConfig = option(
+        VisionConfig(widths=[16, 32, 32], crop=1.0, shift=4), "The cameras' encoder."
+    )
+    camera_features: int = option(64, "Numbers to which each camera is reduced.", ge=1)
+
+    def check(self) -> None:
+        self.vision.check()

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from canter.utils import signals
+from canter.utils.devices import has_compiler
 from canter.utils.files import write_atomic
 
 if TYPE_CHECKING:
@@ -57,7 +58,9 @@ class Graphs:
             return {name: value.detach() for name, value in metrics.items()}
 
         step: Step = eager
-        if agent.cfg.compile:
+        if agent.cfg.compile and not has_compiler():
+            log.warning("The update cannot be compiled without a C++ compiler, so it runs as it is.")
+        elif agent.cfg.compile:
             try:
                 with signals.interruptible():
                     step = _compiled(agent, eager, example)

@@ -17,6 +17,7 @@ from canter.agents.config import RLConfig
 from canter.agents.networks.actions import ActionScale
 from canter.agents.networks.fsq import FSQ
 from canter.agents.networks.mlp import MLP, NORMS, draw_members
+from canter.agents.networks.perception import Features, Inputs
 from canter.agents.networks.targets import Target
 from canter.agents.optim import Adam
 from canter.agents.returns import n_step_return
@@ -73,6 +74,7 @@ class IQRLConfig(RLConfig):
         return self.latent_dim * len(self.fsq_levels) if self.use_fsq else self.latent_dim
 
     def check(self) -> None:
+        super().check()
         if self.q_sample_size > self.num_critics:
             raise CanterError(
                 f"agent.q_sample_size={self.q_sample_size} is more than agent.num_critics={self.num_critics}."
@@ -89,16 +91,15 @@ class IQRLConfig(RLConfig):
 
 
 class Encoder(nn.Module):
-    def __init__(self, cfg: IQRLConfig, spec: Spec) -> None:
+    def __init__(self, cfg: IQRLConfig, features: Features) -> None:
         super().__init__()
-        self.keys = tuple(spec.observations)
-        sizes = [sum(f.size for f in spec.observations.values()), *cfg.enc_mlp_dims, cfg.latent_width]
+        self.features = features
+        sizes = [features.width, *cfg.enc_mlp_dims, cfg.latent_width]
         self.mlp = MLP(sizes, cfg.enc_norm_type or "none", dropout=cfg.enc_dropout)
         self.quantise = FSQ(cfg.fsq_levels, cfg.latent_dim) if cfg.use_fsq else nn.Identity()
 
-    def forward(self, observation: Mapping[str, Tensor], training: bool = False) -> Tensor:
-        features = torch.cat([observation[key].flatten(1) for key in self.keys], 1)
-        return self.quantise(self.mlp(features, training))
+    def forward(self, inputs: Mapping[str, Tensor], training: bool = False) -> Tensor:
+        return self.quantise(self.mlp(self.features(inputs, training), training))
 
 
 class LatentPolicy(Policy):
@@ -106,13 +107,14 @@ class LatentPolicy(Policy):
 
     def __init__(self, cfg: IQRLConfig, spec: Spec) -> None:
         super().__init__()
-        self.encoder = Encoder(cfg, spec)
+        self.inputs = Inputs(cfg, spec)
+        self.encoder = Encoder(cfg, Features(cfg, spec, self.inputs))
         self.actor = MLP([cfg.latent_width, *cfg.mlp_dims, spec.action_dim])
         self.scale = ActionScale(spec)
         self.register_buffer("noise", torch.tensor(cfg.exploration_noise_start))
 
     def forward(self, observation: Mapping[str, Tensor], explore: bool = False) -> Tensor:
-        action = self.actor(self.encoder(observation)).tanh()
+        action = self.actor(self.encoder(self.inputs(observation))).tanh()
         if explore:
             action = (action + self.noise * torch.randn_like(action)).clamp(-1, 1)
         return self.scale.to_robot(action)[:, None]
@@ -125,9 +127,12 @@ class IQRL(Agent):
 
     def __init__(self, cfg: IQRLConfig, spec: Spec) -> None:
         super().__init__(cfg, spec)
-        observe_at = tuple(sorted({*range(cfg.horizon + 1), cfg.nstep}))
-        self.window = Window(tuple(spec.observations), range(max(cfg.horizon, cfg.nstep)), observe_at)
         self.policy = LatentPolicy(cfg, spec)
+        steps, observe_at = (
+            range(max(cfg.horizon, cfg.nstep)),
+            tuple(sorted({*range(cfg.horizon + 1), cfg.nstep})),
+        )
+        self.window = Window(tuple(spec.observations), steps, observe_at, self.policy.inputs.history)
         width, body = cfg.latent_width, [cfg.latent_width + spec.action_dim, *cfg.mlp_dims]
 
         self.dynamics = MLP([*body, width])
@@ -168,9 +173,12 @@ class IQRL(Agent):
 
     def learn(self, batch: Batch, **schedule: bool) -> Metrics:
         cfg, metrics = self.cfg, Metrics()
+        with self.mixed_precision():
+            times = self.window.observe_at
+            seen = {t: self.policy.inputs(batch.observation_at(i), augment=True) for i, t in enumerate(times)}
         if schedule["encoder_is_due"]:
             with self.mixed_precision():
-                loss, metrics = self.representation_loss(batch)
+                loss, metrics = self.representation_loss(batch, seen)
             if (norm := self.model_optimiser.minimise(loss)) is not None:
                 metrics["grad_norm"] = norm
             if self.target_encoder is not None:
@@ -178,8 +186,7 @@ class IQRL(Agent):
 
         with self.mixed_precision():
             with torch.no_grad():
-                z = self.policy.encoder(batch.observation_at(0))
-                next_z = self.policy.encoder(batch.observation_at(self.window.observe_at.index(cfg.nstep)))
+                z, next_z = self.policy.encoder(seen[0]), self.policy.encoder(seen[cfg.nstep])
             metrics["critic_loss"] = self.critic_loss(batch, z, next_z)
         self.critic_optimiser.minimise(metrics["critic_loss"])
         self.target_critics.follow(cfg.tau)
@@ -191,10 +198,13 @@ class IQRL(Agent):
             self.target_actor.follow(cfg.tau)
         return metrics
 
-    def representation_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+    def representation_loss(
+        self, batch: Batch, seen: Mapping[int, Mapping[str, Tensor]]
+    ) -> tuple[Tensor, Metrics]:
+        """`seen[t]` is the observation t steps on."""
         cfg, encoder, horizon = self.cfg, self.policy.encoder, self.cfg.horizon
         actions = self.policy.scale.to_unit(batch.action)
-        z, inputs, predictions = encoder(batch.observation_at(0), True), [], []
+        z, inputs, predictions = encoder(seen[0], True), [], []
         for t in range(horizon):
             inputs.append(torch.cat([z, actions[:, t]], 1))
             output = self.dynamics(inputs[t])
@@ -206,7 +216,7 @@ class IQRL(Agent):
         weights = discounts * batch.valid[:, :horizon].T
         losses = {}
         if cfg.use_tc_loss:
-            errors = [self._latent_error(z, batch.observation_at(t + 1)) for t, z in enumerate(predictions)]
+            errors = [self._latent_error(z, seen[t + 1]) for t, z in enumerate(predictions)]
             losses["consistency_loss"] = (
                 weights * ~batch.terminated[:, :horizon].T * torch.stack(errors)
             ).mean()
@@ -243,7 +253,7 @@ class IQRL(Agent):
 
     def diagnose(self, batch: Batch) -> dict[str, float]:
         encoder = self.policy.encoder
-        z = encoder(batch.observation_at(0))
+        z = encoder(self.policy.inputs(batch.observation_at(0)))
         inputs = torch.cat([z, self.policy.actor(z).tanh()], 1)
         self.dynamics(inputs)
         measures = {"q": self.critics(inputs).mean().item(), "exploration_noise": self.policy.noise.item()}

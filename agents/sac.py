@@ -6,8 +6,9 @@ scaled as in SimbaV2 (Lee et al., 2025), which also keeps the largest return see
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +16,14 @@ from torch.nn import functional as F
 
 from canter.agents.base import Agent, Batch, Metrics, Policy
 from canter.agents.config import RLConfig
+from canter.agents.gripper import GripperCritic
 from canter.agents.networks.actions import ActionScale
 from canter.agents.networks.mlp import ACTIVATIONS, MLP, NORMS, draw_members
+from canter.agents.networks.perception import Features, Inputs
 from canter.agents.networks.targets import Target
 from canter.agents.networks.values import CategoricalValue, ScalarValue
 from canter.agents.optim import Adam
-from canter.agents.returns import n_step_return
+from canter.agents.returns import RewardScale, n_step_return
 from canter.utils.errors import CanterError
 from canter.utils.options import option
 from canter.utils.spec import Spec, Window
@@ -51,8 +54,15 @@ class SACConfig(RLConfig):
     target_entropy: float = option(-0.5, "The entropy that the temperature aims at, per action dimension.")
     entropy_backup: bool = option(True, "Count future entropy in the critic's target.")
     log_std_min: float = option(-10.0, "Lowest log standard deviation of the actor; the highest is 2.", lt=2)
+    gripper_choices: int | None = option(
+        None,
+        "The last action entry takes only this many evenly spaced values, with a critic of its own.",
+        ge=2,
+    )
+    gripper_penalty: float = option(0.02, "That critic's cost for each new order to open or close.", ge=0)
 
     def check(self) -> None:
+        super().check()
         if self.q_sample_size > self.num_critics:
             raise CanterError(
                 f"agent.q_sample_size={self.q_sample_size} is more than agent.num_critics={self.num_critics}."
@@ -68,13 +78,18 @@ class GaussianPolicy(Policy):
     def __init__(self, cfg: SACConfig, spec: Spec) -> None:
         super().__init__()
         self.log_std_min = cfg.log_std_min
-        self.keys = tuple(spec.observations)
-        self.width = sum(feature.size for feature in spec.observations.values())
-        self.actor = MLP([self.width, *cfg.actor_dims, 2 * spec.action_dim], cfg.norm, cfg.activation)
+        self.inputs = Inputs(cfg, spec)
+        self.features = Features(cfg, spec, self.inputs)
+        self.continuous = spec.action_dim - bool(cfg.gripper_choices)
+        self.actor = MLP(
+            [self.features.width, *cfg.actor_dims, 2 * self.continuous], cfg.norm, cfg.activation
+        )
+        self.gripper = None
+        if cfg.gripper_choices:
+            self.gripper = GripperCritic(
+                [self.features.width, *cfg.actor_dims], cfg.gripper_choices, cfg.activation
+            )
         self.scale = ActionScale(spec)
-
-    def features(self, observation: Mapping[str, Tensor]) -> Tensor:
-        return torch.cat([observation[key].flatten(1) for key in self.keys], 1)
 
     def _gaussian(self, features: Tensor, training: bool = False) -> tuple[Tensor, Tensor]:
         mean, spread = self.actor(features, training).chunk(2, -1)
@@ -89,37 +104,40 @@ class GaussianPolicy(Policy):
         return u.tanh(), -(0.5 * noise.square() + 0.5 * math.log(2 * math.pi) + log_std + log_slope).sum(-1)
 
     def forward(self, observation: Mapping[str, Tensor], explore: bool = False) -> Tensor:
-        u, log_std = self._gaussian(self.features(observation))
-        if explore:
-            u = u + log_std.exp() * torch.randn_like(u)
-        return self.scale.to_robot(u.tanh())[:, None]
+        features = self.features(self.inputs(observation))
+        u, log_std = self._gaussian(features)
+        action = (u + log_std.exp() * torch.randn_like(u) if explore else u).tanh()
+        if self.gripper is not None:
+            action = torch.cat([action, self.gripper.greedy(features)], 1)
+        return self.scale.to_robot(action)[:, None]
 
 
 class SAC(Agent):
     cfg: SACConfig
     policy: GaussianPolicy
-    reward_scale: Tensor
 
     def __init__(self, cfg: SACConfig, spec: Spec) -> None:
         super().__init__(cfg, spec)
-        self.window = Window(tuple(spec.observations), range(cfg.nstep), observe_at=(0, cfg.nstep))
-        self.policy = GaussianPolicy(cfg, spec)
-        sizes = [self.policy.width + spec.action_dim, *cfg.critic_dims, cfg.num_atoms]
+        self.policy = policy = GaussianPolicy(cfg, spec)
+        steps = range(-1 if cfg.gripper_choices else 0, cfg.nstep)  # a toggle is relative to the step before
+        self.window = Window(tuple(spec.observations), steps, (0, cfg.nstep), policy.inputs.history)
+        sizes = [policy.features.width + policy.continuous, *cfg.critic_dims, cfg.num_atoms]
         self.critics = MLP(sizes, cfg.norm, cfg.activation, members=cfg.num_critics)
         if cfg.project_weights:
             for network in (self.policy.actor, self.critics):
                 network.orthogonal_()
                 network.project_()
-        self.target_critics = Target(self.critics)
+        # The critics' losses alone train the cameras' features.
+        critics = nn.ModuleDict({"q": self.critics, "features": policy.features, "gripper": policy.gripper})  # type: ignore[dict-item]
+        self.targets = Target(critics)
         self.value = CategoricalValue(cfg.num_atoms, VALUE_LIMIT) if cfg.num_atoms > 1 else ScalarValue()
         self.log_temperature = nn.Parameter(torch.tensor(math.log(cfg.init_temperature)))
 
-        self.critic_optimiser = self._optimiser(list(self.critics.parameters()), period=1)
+        self.critic_optimiser = self._optimiser(list(critics.parameters()), period=1)
         actor_weights = [*self.policy.actor.parameters(), self.log_temperature]
         self.actor_optimiser = self._optimiser(actor_weights, period=cfg.actor_update_freq)
 
-        self.register_buffer("reward_scale", torch.ones(()))
-        self.counters.update(running_return=0, returns=0, mean=0, squares=0, largest=0)
+        self.reward_scale = RewardScale(cfg.gamma, VALUE_LIMIT if cfg.num_atoms > 1 else None, self.counters)
 
     def _optimiser(self, weights: list[nn.Parameter], period: int) -> Adam:
         def decay(steps: Tensor) -> Tensor:
@@ -128,62 +146,91 @@ class SAC(Agent):
 
         return Adam(weights, self.cfg.lr, schedule=decay)
 
+    def random_action(self) -> Tensor:
+        action = super().random_action()
+        if choices := self.cfg.gripper_choices:
+            commands = torch.linspace(self.spec.action_low[-1], self.spec.action_high[-1], choices)
+            action[-1] = commands[torch.randint(choices, ())]
+        return action
+
     def observe(self, reward: float, done: bool, warmup: bool) -> None:
-        """Track the spread of the running discounted return, which scales rewards to fit the atoms."""
-        if self.cfg.num_atoms == 1:
-            return
-        c = self.counters
-        value = self.cfg.gamma * c["running_return"] + reward
-        c["running_return"] = 0.0 if done else value
-        c["returns"] += 1
-        deviation = value - c["mean"]
-        c["mean"] += deviation / c["returns"]
-        c["squares"] += deviation * (value - c["mean"])
-        c["largest"] = max(c["largest"], abs(value))
-        self.reward_scale.fill_(
-            max(math.sqrt(c["squares"] / c["returns"] + 1e-8), c["largest"] / VALUE_LIMIT)
-        )
+        self.reward_scale.observe(reward, done)
+
+    def calibrate(self, sample: Callable[[Window], Batch]) -> None:
+        self.reward_scale.calibrate(sample)
 
     def schedule(self, updates: int) -> dict[str, bool]:
         return {"actor_is_due": (updates + 1) % self.cfg.actor_update_freq == 0}
 
     def learn(self, batch: Batch, **schedule: bool) -> Metrics:
+        policy, previous, batch = self.policy, batch.action[:, 0], batch.from_step(-self.window.steps.start)
         with self.mixed_precision():
-            now, later = (self.policy.features(batch.observation_at(index)) for index in (0, 1))
-            loss, metrics = self.critic_loss(batch, now, later)
-        self.critic_optimiser.minimise(loss)
+            inputs, next_inputs = (
+                policy.inputs(batch.observation_at(index), augment=True) for index in (0, 1)
+            )
+            now = policy.features(inputs, training=True)
+            with torch.no_grad():
+                later = policy.features(next_inputs, True), self.targets.copy["features"](next_inputs, True)
+            metrics = {"critic_loss": self.critic_loss(batch, now, *later)}
+            if policy.gripper is not None:
+                metrics["gripper_loss"] = self.gripper_loss(policy.gripper, batch, previous, now, *later)
+        self.critic_optimiser.minimise(reduce(torch.add, metrics.values()))
         if self.cfg.project_weights:
             self.critics.project_()
-        self.target_critics.follow(self.cfg.tau)
+        self.targets.follow(self.cfg.tau)
 
         if schedule["actor_is_due"]:
             with self.mixed_precision():
-                loss, actor_metrics = self.actor_loss(now)
+                loss, actor_metrics = self.actor_loss(now.detach())
             self.actor_optimiser.minimise(loss)
             if self.cfg.project_weights:
                 self.policy.actor.project_()
             metrics |= actor_metrics
         return metrics
 
-    def critic_loss(self, batch: Batch, now: Tensor, later: Tensor) -> tuple[Tensor, Metrics]:
+    def critic_loss(self, batch: Batch, now: Tensor, later: Tensor, target_later: Tensor) -> Tensor:
         cfg, size = self.cfg, len(now)
+        action = self.policy.scale.to_unit(batch.action[:, 0])[:, : self.policy.continuous]
         with torch.no_grad():
             next_action, log_prob = self.policy.sample(later)
-        inputs = torch.cat([now, self.policy.scale.to_unit(batch.action[:, 0])], 1)
-        next_inputs = torch.cat([later, next_action], 1)
+        inputs, target_inputs = torch.cat([now, action], 1), torch.cat([target_later, next_action], 1)
         if cfg.norm == "bn":  # one joint batch, so that both halves share their statistics
-            inputs = next_inputs = torch.cat([inputs, next_inputs])
+            target_inputs = torch.cat([inputs, target_inputs])
+            inputs = torch.cat([inputs, torch.cat([later, next_action], 1)])
 
         with torch.no_grad():
             reward, discount = n_step_return(batch, cfg.gamma, cfg.nstep)
-            reward = reward / self.reward_scale
+            reward = self.reward_scale(reward)
             if cfg.entropy_backup:
                 reward = reward - discount * self.log_temperature.exp() * log_prob
             members = draw_members(cfg.num_critics, cfg.q_sample_size, self.device)
-            next_outputs = self.target_critics(next_inputs, True, members)[:, -size:]
+            next_outputs = self.targets.copy["q"](target_inputs, True, members)[:, -size:]
             target = self.value.target(next_outputs, reward, discount)
-        loss = self.value.loss(self.critics(inputs, True)[:, :size], target)
-        return loss, {"critic_loss": loss}
+        return self.value.loss(self.critics(inputs, True)[:, :size], target)
+
+    def gripper_loss(
+        self,
+        gripper: GripperCritic,
+        batch: Batch,
+        previous: Tensor,
+        now: Tensor,
+        later: Tensor,
+        target_later: Tensor,
+    ) -> Tensor:
+        before, command = (
+            self.policy.scale.to_unit(action)[:, -1] for action in (previous, batch.action[:, 0])
+        )
+        with torch.no_grad():
+            reward, discount = n_step_return(batch, self.cfg.gamma, self.cfg.nstep)
+            next_value = self.targets.copy["gripper"](target_later).gather(
+                1, gripper(later).argmax(1, keepdim=True)
+            )
+            target = (
+                reward
+                - self.cfg.gripper_penalty * gripper.toggles(before, command)
+                + discount * next_value[:, 0]
+            )
+        return F.mse_loss(gripper(now).gather(1, gripper.choice(command)[:, None])[:, 0], target)
 
     def actor_loss(self, now: Tensor) -> tuple[Tensor, Metrics]:
         """The actor's loss plus the temperature's, which share no weights."""
@@ -201,9 +248,9 @@ class SAC(Agent):
         }
 
     def diagnose(self, batch: Batch) -> dict[str, float]:
-        now = self.policy.features(batch.observation_at(0))
+        now = self.policy.features(self.policy.inputs(batch.observation_at(0)))
         values = self.value.mean(self.critics(torch.cat([now, self.policy.sample(now)[0]], 1)))
         return {
             "q_spread": (values.amax(0) - values.amin(0)).mean().item(),
-            "reward_scale": self.reward_scale.item(),
+            "reward_scale": self.reward_scale.scale.item(),
         }

@@ -7,7 +7,6 @@ from itertools import count, islice
 from typing import Any
 
 import numpy as np
-import torch
 
 from canter.agents.controller import Controller, Observation
 from canter.envs.env import Env
@@ -34,9 +33,8 @@ class Collector(Source, Controller):
         Source.__init__(self, experience)
         Controller.__init__(self, experience.agent, explore=True)
         self.env, self.camera = env, camera
-        cfg, spec = experience.cfg, experience.agent.spec
+        cfg = experience.cfg
         self._uniform_warmup = experience.agent.uniform_warmup and not (cfg.offline_steps or cfg.checkpoint)
-        self._low, self._high = np.array([spec.action_low, spec.action_high], np.float32)
         self._taken: list[np.ndarray] = []
         self._to_repeat: deque[np.ndarray] = deque()
         self._filmed_after: list[int] | None = None
@@ -54,7 +52,7 @@ class Collector(Source, Controller):
             action = self._to_repeat.popleft()
         elif self._uniform_warmup and self.experience.warming_up:
             self.remember(slots, observations)
-            action = self._low + (self._high - self._low) * torch.rand(len(self._low)).numpy()
+            action = self.experience.agent.random_action().numpy()
         else:
             action = super().act(slots, observations)[0]
         self._taken.append(action)

@@ -1,6 +1,7 @@
 """Building the parts of a run from its config, and refusing what cannot work before any of it starts."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -137,7 +138,8 @@ class Parts:
         if self.dataset is not None and self._task is not None:
             check_match(cfg.agent.observed(self.dataset.spec), self._task.task_spec, cfg.env.label)
         if self._task is not None and isinstance(cfg.agent, RLConfig) and self.ranks.count == 1:
-            return self._task.task_spec.select(cfg.agent.obs_types)
+            stats = {} if self.dataset is None else self.dataset.spec.stats
+            return replace(self._task.task_spec.select(cfg.agent.obs_types), stats=stats)
         assert self.dataset is not None
         return self.dataset.spec
 

@@ -26,17 +26,20 @@ class TrainingState:
         self.parts, self.folder = parts, folder
         self.checkpoints = Checkpoints(run_dir)
         self.averages = Averages(parts.ranks)
-        self.best: dict[str, float] = {}
+        self.best: dict[str, list[float]] = {}
         self.links: dict[str, int] = {}
         self.metrics_size = 0
 
     def note_scores(self, row: dict[str, float]) -> None:
         """Make the next checkpoint the best by each metric in which `row` is as good as any before."""
         for name, (metric, more_is_better) in BEST_BY.items():
-            if metric in row:
-                best = self.best.get(name, row[metric])
-                if row[metric] >= best if more_is_better else row[metric] <= best:
-                    self.best[name], self.links[name] = row[metric], self.parts.progress.update
+            if metric in row:  # the return breaks ties, which are common in success rates
+                score = [
+                    row[metric] if more_is_better else -row[metric],
+                    row.get("eval/episodic_return", 0.0),
+                ]
+                if score >= self.best.get(name, score):
+                    self.best[name], self.links[name] = score, self.parts.progress.update
         if self.best:
             self.links["best"] = next(self.links[name] for name in BEST_BY if name in self.links)
 
@@ -96,7 +99,7 @@ class TrainingState:
             torch.cuda.set_rng_state(gpu_state, agent.device)
         policy = {f"policy.{key}": value for key, value in snapshot.policy.items()}
         load_weights(agent, training | policy, self.checkpoints.dir / str(number))
-        agent.counters = state["agent"]
+        agent.counters.update(state["agent"])
         vars(parts.progress).update(state["progress"])
         for name, replay in parts.experience.replays.items():
             self.checkpoints.fill(name, replay)

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box
 class Reach(gymnasium.Env):
     """Move a point on a line to the origin. Each step costs 1 until it arrives, which terminates.
 
+    With `shaped`, a step costs the distance instead.
     `signal_at=[step, number]` makes the process signal itself at that step since the environment was made.
     """
 
@@ -17,8 +18,8 @@ class Reach(gymnasium.Env):
     observation_space = Box(-2, 2, (1,))
     action_space = Box(-2, 2, (1,))
 
-    def __init__(self, signal_at=(0, 0)):
-        self.steps, self.signal_at = 0, signal_at
+    def __init__(self, signal_at=(0, 0), shaped=False):
+        self.steps, self.signal_at, self.shaped = 0, signal_at, shaped
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
@@ -31,11 +32,18 @@ class Reach(gymnasium.Env):
             os.kill(os.getpid(), self.signal_at[1])
         self.x = np.clip(self.x + 0.1 * action[0], -2, 2)
         arrived = abs(self.x) < 0.15
-        return np.float32([self.x]), -1.0, arrived, False, {"success": arrived}
+        return (
+            np.float32([self.x]),
+            -abs(self.x) if self.shaped else -1.0,
+            arrived,
+            False,
+            {"success": arrived},
+        )
 
     def render(self):
         frame = np.zeros((16, 32, 3), np.uint8)
-        frame[:, int((self.x + 2) * 7.5)] = 255
+        column = int((self.x + 2) * 7.5)
+        frame[:, :column], frame[:, column] = 150, 255
         return frame
 
 
@@ -63,6 +71,6 @@ class Counting(gymnasium.Env):
                 raise Diverged
             if self.fault == "raise":
                 raise RuntimeError("the toy broke")
-            observation *= np.nan if self.fault == "nan" else 1
+            observation *= np.nan if self.fault == "blind" else 1
             reward *= 1e38 if self.fault == "huge" else 1
         return observation, reward, self.t == self.terminate_at, False, {}

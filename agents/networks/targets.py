@@ -12,7 +12,7 @@ class Target(nn.Module):
 
     def __init__(self, source: nn.Module) -> None:
         super().__init__()
-        self.copy = copy.deepcopy(source).requires_grad_(False)
+        self.copy: Any = copy.deepcopy(source).requires_grad_(False)
         # Plain lists, so that the source's weights are not saved a second time.
         self._own: list[Tensor] = list(self.copy.parameters())
         self._source: list[Tensor] = list(source.parameters())

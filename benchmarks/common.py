@@ -1,0 +1,26 @@
+"""What the benchmarks share: the checkout's canter, and where results go."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+
+def record(name, results):
+    """Write benchmarks/results/<name>.json, with the machine that it was measured on."""
+    import torch
+
+    from canter.utils.devices import has_fast_bf16
+
+    cpu = torch.cpu.get_capabilities()
+    machine = {
+        "cpu": f"{cpu['cpu_name']} ({torch.backends.cpu.get_cpu_capability()})",
+        "cores": len(os.sched_getaffinity(0)),
+        "bf16": has_fast_bf16("cpu"),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "torch": torch.__version__,
+    }
+    path = Path(__file__).parent / "results" / f"{name}.json"
+    path.write_text(json.dumps({"machine": machine, **results}, indent=1) + "\n")

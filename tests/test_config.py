@@ -1,0 +1,159 @@
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import hydra
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import REACH, ROOT, SHORT, TINY, start, train
+
+import canter
+from canter import CanterError, load_config
+from canter.cfgs.help import help_text
+from canter.cfgs.registry import AGENTS
+from canter.cfgs.settle import from_dict, settle
+
+
+def test_defaults_are_iqrl_on_dog_run():
+    cfg = settle(load_config())
+    assert (cfg.agent.name, cfg.env_name, cfg.task_name) == ("iqrl", "dog", "run")
+    assert (cfg.agent.nstep, cfg.agent.latent_width, cfg.agent.exploration_noise_num_steps) == (3, 2048, 500)
+    assert (cfg.action_repeat, cfg.max_episode_steps, cfg.num_episodes) == (2, 1000, 3000)
+
+
+def test_task_settings_belong_to_one_agent_and_yield_to_the_command_line():
+    assert load_config("agent=sac", "env=dog-run").agent.nstep == 1
+    assert load_config("env=walker-walk").agent.latent_dim == 512
+    assert load_config("env=dog-run", "agent.nstep=1").agent.nstep == 1
+    assert load_config("env=finger-turn_easy").agent.exploration_noise_num_steps == 150
+
+
+def test_top_level_keys_reach_the_agent_and_the_env():
+    cfg = settle(
+        load_config("compile=true", "action_repeat=4", "env.max_episode_steps=8", "agent.device=cpu")
+    )
+    assert (cfg.agent.compile, cfg.env.action_repeat, cfg.max_episode_steps, cfg.device) == (
+        True,
+        4,
+        8,
+        "cpu",
+    )
+    assert settle(load_config("env_name=cup", "task_name=catch")).env.domain == "ball_in_cup"
+    assert settle(cfg) == cfg
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("agent=sacc", "Unknown agent 'sacc'. Did you mean 'sac'?"),
+        ("agent=SAC", "Did you mean 'sac'?"),
+        ("env=dog-rum", "Did you mean 'dog-run'?"),
+        ("recipe=deno", "Did you mean 'demo'?"),
+        ("num_epsiodes=3", "Did you mean 'num_episodes'?"),
+        ("agent.batchsize=3", "Unknown key 'agent.batchsize'. Did you mean 'agent.batch_size'?"),
+        ("batch_size=3", "Did you mean 'agent.batch_size'?"),
+        ("+agent.horizen=3", "Did you mean 'agent.horizon'?"),
+        ("agent=sac agent.latent_dim=3", "Unknown key 'agent.latent_dim'"),
+        ("task_name=rum", "Did you mean 'run'?"),
+        ("agent.lr=fast", "Impossible value for agent.lr"),
+        ("agent.lr=-1", "agent.lr=-1.0 is impossible: it must be above 0"),
+        ("agent.lr=nan", "agent.lr=nan is impossible"),
+        ("agent.gamma=1.5", "agent.gamma=1.5 is impossible: it must be at most 1"),
+        ("agent.mlp_dims=[8,0]", "agent.mlp_dims=[8, 0] is impossible"),
+        ("agent.q_sample_size=6", "more than agent.num_critics=5"),
+        ("precision=fp16", "Unknown precision 'fp16'"),
+        ("compile=maybe", "Unknown compile 'maybe'"),
+        ("device=tpu", "Unknown device 'tpu'"),
+        ("offline_steps=5", "needs a dataset"),
+        ("env=none", "has no experience"),
+        ("env=CartPole-v1", "Discrete(2)"),
+        ("env=Pendulun-v1", "Did you mean 'Pendulum-v1'?"),
+        ("env=metaworld-raech", "Did you mean 'reach'?"),
+        ("env=Pendulum-v1 agent.obs_types=[stat]", "Did you mean 'state'?"),
+        ("env=Pendulum-v1 env.kwargs.g=3", "+env.kwargs.g="),
+        ("env=custom env.factory=toys:Reach", "Set env.max_episode_steps"),
+        ("env=custom env.factory=toys:Raech", "Did you mean 'Reach'?"),
+        ("env=Pendulum-v1 buffer_size=99000000000 num_steps=90000000000", "2070.0 GB"),
+        ("env=Pendulum-v1 checkpoint=nowhere", "nowhere does not exist"),
+    ],
+)
+def test_bad_settings_get_one_message_before_any_work(tmp_path, overrides, message):
+    with pytest.raises(CanterError) as error:
+        train(tmp_path / "run", *overrides.split())
+    assert message in str(error.value)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_huge_buffer_size_is_fine_when_the_budget_is_small(tmp_path):
+    assert (
+        train(tmp_path, *TINY["sac"], *REACH, *SHORT, "buffer_size=99000000000").status["state"] == "finished"
+    )
+
+
+def test_the_command_line_prints_one_line_and_fails(tmp_path):
+    process = start("train", "agent.batchsize=3", cwd=tmp_path)
+    assert (
+        process.communicate()[0] == "error: Unknown key 'agent.batchsize'. Did you mean 'agent.batch_size'?\n"
+    )
+    assert process.returncode == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_names_every_agent_and_does_not_load_torch():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", ROOT / "train.py", "--help"], capture_output=True, text=True
+    )
+    assert "num_episodes=3000" in result.stdout
+    assert all(
+        name in result.stdout for name, config in AGENTS.items() if config.__module__.startswith("canter")
+    )
+    assert " torch\n" not in result.stderr
+    assert "agent.critic_dims=[128,128,128]" in help_text(["agent=sac-small"])
+
+
+@settings(max_examples=25)
+@given(st.text("\\${}ab:.'\" \n", max_size=12))
+def test_a_users_text_survives_saving_and_is_never_interpolated(text):
+    cfg = dataclasses.replace(DEFAULTS, wandb_notes=text + "${oc.env:HOME}")
+    assert from_dict(json.loads(json.dumps(dataclasses.asdict(cfg)))) == cfg
+
+
+DEFAULTS = settle(load_config())
+
+
+def test_a_notebook_can_train_twice_and_finds_everything_as_it_was(tmp_path, monkeypatch):
+    import logging
+    import os
+    import signal
+
+    import torch
+
+    from train import train as entry_point
+
+    def surroundings():
+        handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+        return (
+            Path.cwd(),
+            dict(os.environ),
+            handlers,
+            torch.get_num_threads(),
+            logging.getLogger("canter").handlers,
+        )
+
+    monkeypatch.chdir(tmp_path)
+    with hydra.initialize_config_module("canter.cfgs", version_base="1.3"):
+        cfg = hydra.compose("train", [*TINY["iqrl"], *REACH, *SHORT, "threads=2", "num_episodes=3"])
+        canter.train(
+            load_config(*TINY["iqrl"], *REACH, *SHORT, "num_episodes=3")
+        )  # libraries set variables on import
+        before, copy = surroundings(), cfg.copy()
+        first, second = entry_point(cfg), entry_point(cfg)
+        assert hydra.compose("train").seed == 42
+    assert (surroundings(), cfg) == (before, copy)
+    assert first.dir != second.dir
+    assert first.dir.is_relative_to(tmp_path / "output")
+    assert first.metrics["eval/episodic_return"].equals(second.metrics["eval/episodic_return"])
+    assert first.plot()._repr_png_().startswith(b"\x89PNG")

@@ -1,0 +1,62 @@
+"""Compiled and graph-captured updates against plain ones."""
+
+import pytest
+import torch
+from support import REACH, SHORT, TINY, assert_same_weights, train
+from test_agents import make, windows
+
+from canter.utils.devices import has_compiler
+
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+# Compiled code draws other random numbers, so these settings leave nothing to chance.
+NOISELESS = ["agent.policy_noise=0", "agent.num_critics=2", "agent.actor_update_freq=1", "agent.horizon=2"]
+
+
+def learn(agent):
+    metrics = [agent.update(windows(agent, update)) for update in range(5)]
+    return metrics, agent.state_dict()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(
+            "compile=true", marks=pytest.mark.skipif(not has_compiler(), reason="needs a C++ compiler")
+        ),
+        pytest.param("device=cuda compile=true", marks=gpu),
+        pytest.param("device=cuda cuda_graphs=true", marks=gpu),
+        pytest.param("device=cuda cuda_graphs=true compile=true", marks=gpu),
+    ],
+)
+def test_a_recorded_update_learns_the_same(options, caplog):
+    settings = [*NOISELESS, *options.split()]
+    expected = learn(make("iqrl", *settings, "compile=false", "cuda_graphs=false"))
+    torch.testing.assert_close(learn(make("iqrl", *settings)), expected, rtol=1e-3, atol=2e-5)
+    assert "cannot be compiled" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(
+            "compile=true", marks=pytest.mark.skipif(not has_compiler(), reason="needs a C++ compiler")
+        ),
+        pytest.param("device=cuda", marks=gpu),
+        pytest.param("device=cuda cuda_graphs=true", marks=gpu),
+    ],
+)
+def test_resume_is_exact_on_the_fast_paths(tmp_path, options):
+    settings = [*TINY["sac"], *REACH, *SHORT, "agent.actor_update_freq=1", *options.split()]
+    train(tmp_path / "whole", *settings)
+    train(tmp_path / "parts", *settings, "num_episodes=4")
+    train(tmp_path / "parts", "resume=true", "num_episodes=6")
+    assert_same_weights(tmp_path / "whole", tmp_path / "parts")
+    assert "cannot be compiled" not in (tmp_path / "whole/train.log").read_text()
+
+
+def test_a_machine_with_no_compiler_still_trains(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "/nonexistent/c++")
+    settings = [*TINY["sac-classic"], *REACH, *SHORT, "num_episodes=3"]
+    train(tmp_path / "asked", *settings, "compile=true")
+    assert "cannot be compiled" in (tmp_path / "asked/train.log").read_text()
+    assert_same_weights(tmp_path / "asked", train(tmp_path / "plain", *settings, "compile=false").dir)

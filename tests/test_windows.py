@@ -1,0 +1,101 @@
+"""The sampler and the replay buffer, on episodes whose observation is 100 * episode + step."""
+
+import numpy as np
+import psutil
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from canter.buffers.mix import Mix
+from canter.buffers.replay import Replay
+from canter.buffers.windows import Draw
+from canter.utils.spec import Feature, Spec, Window
+
+SPEC = Spec({"state": Feature((1,))}, [-1.0], [1.0])
+lengths = st.lists(st.integers(1, 9), min_size=1, max_size=12)
+
+
+def steps_of(lengths, base=0):
+    """Calls that fill a replay buffer, one for each step."""
+    for episode, length in enumerate(lengths, base):
+        for t in range(length):
+
+            def add(replay, value=100 * episode + t, t=t, last=t == length - 1):
+                if t == 0:
+                    replay.begin({"state": [value]})
+                replay.add([value], value, {"state": [value + 1]}, terminated=last)
+
+            yield add
+
+
+def filled(lengths, capacity=1000, base=0):
+    replay = Replay(SPEC, capacity, expected_rows=2)
+    for add in steps_of(lengths, base):
+        add(replay)
+    return replay
+
+
+def sample(buffer, window, size=1000, update=0, rows=slice(None)):
+    return buffer.sample(window, Draw((0,), update, size, rows))
+
+
+def test_the_next_observation_is_never_from_the_next_episode():
+    batch = sample(filled([3, 3, 3]), Window(("state",), observe_at=(0, 1)))
+    now, later = batch["observation", "state"].flatten(1).T
+    assert (later - now == 1).all()
+    assert set(now.tolist()) == {0, 1, 2, 100, 101, 102, 200, 201, 202}
+
+
+def test_a_full_buffer_draws_every_window_that_is_left_and_no_other():
+    batch = sample(filled([9, 9], capacity=12), Window(("state",), range(4), (0, 4)))
+    assert set(batch["action"][:, 0, 0].tolist()) == {8, *range(100, 109)}
+
+
+@given(lengths, st.integers(12, 60), st.integers(1, 4), st.integers(0, 2), st.integers(1, 5))
+def test_windows_match_a_plain_listing(lengths, capacity, history, past, future):
+    window = Window(("state", "goal.state"), range(-past, future), (0, future), history)
+    kept = [100 * e + t for e, length in enumerate(lengths) for t in range(length + 1)][-capacity:]
+    expected = set()
+    for episode, length in enumerate(lengths):
+        for t in range(length):
+            frames = [
+                max(min(t + at, length) - back, 0) for at in (0, future) for back in reversed(range(history))
+            ]
+            steps = [min(max(t + k, 0), length - 1) for k in window.steps]
+            if all(100 * episode + k in kept for k in frames + steps):
+                values = [100 * episode + k for k in [*frames, *steps, length]]
+                expected.add((*values, *(0 <= t + k < length for k in window.steps)))
+
+    batch = sample(filled(lengths, capacity), window, size=2000)
+    goal = batch["observation", "goal.state"][:, 0, 0]
+    columns = [batch["observation", "state"].flatten(1), batch["action"][..., 0], goal, batch["valid"]]
+    assert set(map(tuple, torch.cat(columns, 1).int().tolist())) == expected
+    assert torch.equal(batch["reward"], batch["action"][..., 0])
+
+
+def test_steps_are_drawn_uniformly_whatever_the_episode_length():
+    episodes = sample(filled([1, 9]), Window(("state",), range(5)), size=20_000)["action"][:, 0, 0] // 100
+    assert abs(episodes.mean() - 0.9) < 0.01
+
+
+@given(st.integers(2, 40), st.floats(0.05, 0.95), st.integers(0, 1000))
+def test_ranks_split_the_batch_that_one_process_would_draw(size, share, update):
+    mix, window = Mix([filled([5, 2]), filled([4], base=7)], [share, 1 - share]), Window(("state",))
+    whole = sample(mix, window, size, update)["action"]
+    halves = [
+        sample(mix, window, size, update, rows)["action"]
+        for rows in (slice(size // 2), slice(size // 2, None))
+    ]
+    assert torch.equal(torch.cat(halves), whole)
+    assert abs((whole < 700).sum() - share * size) < 1 + 1e-6
+
+
+def test_an_empty_buffer_leaves_its_share_to_the_others():
+    assert sample(Mix([filled([]), filled([4])], [0.5, 0.5]), Window(("state",)), 8).shape == (8,)
+
+
+def test_memory_follows_what_is_stored():
+    before = psutil.Process().memory_info().rss
+    replay = Replay(Spec({"state": Feature((100,))}, [-1.0], [1.0]), 10_000_000, expected_rows=10_000_000)
+    replay.begin({"state": np.ones(100)})
+    assert psutil.Process().memory_info().rss - before < 50e6  # of 4 GB
