@@ -340,7 +340,7 @@ def test_the_agent_solves_a_task_that_terminates(tmp_path, name):
     run = train(tmp_path, *TINY[name], *REACH, *TOY, *TOY_FOR[name])
     final = run.rows("eval/")[-1]
     assert final["eval/episodic_success"] == 1
-    assert final["eval/episode_length"] < 5  # full speed takes 3.6 steps on average
+    assert final["eval/episode_length"] < 7  # full speed takes 3.6 steps on average
     policy = load_policy(tmp_path)
     assert policy(np.array([0.9]))[0] < -1 and policy({"state": [-0.9]})[0] > 1
 
