@@ -95,6 +95,8 @@ def _installed() -> list[metadata.Distribution]:
 def _git_commit() -> str | None:
     """canter's own commit, where it runs from a checkout."""
     root = Path(canter.__file__).parent.parent
+    if (frozen := root / "canter" / "COMMIT").exists():  # a sweep's copy
+        return frozen.read_text() or None
     if not (root / ".git").exists():
         return None
     command = "git --no-optional-locks describe --always --dirty --abbrev=40 --exclude '*'"

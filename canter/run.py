@@ -81,9 +81,16 @@ class Run:
     @property
     def score(self) -> float | None:
         """The newest evaluation's success rate, else its return, else its validation error."""
-        for metric, _ in BEST_BY.values():
-            if rows := self.rows(f'"{metric}"'):
-                return rows[-1][metric]
+        metrics = [metric for metric, _ in BEST_BY.values()]
+        path = self.dir / "metrics.jsonl"
+        size = path.stat().st_size if path.exists() else 0
+        for tail in (2**18, size) if size else ():  # the whole file is large, and seldom needed
+            with path.open("rb") as file:
+                file.seek(max(size - tail, 0))
+                lines = file.read().decode().split("\n")[tail < size : -1]
+            for line in reversed(lines):
+                if found := [metric for metric in metrics if f'"{metric}"' in line]:
+                    return json.loads(line)[found[0]]
         return None
 
     @property
