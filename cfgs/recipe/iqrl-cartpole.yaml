@@ -18,7 +18,7 @@ agent:
   exploration_noise_end: 0.2
 env:
   action_repeat: 4
-num_episodes: 120
+num_episodes: 80
 eval_every_episodes: 10
 num_eval_episodes: 5
 compile: false
