@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint types
+.PHONY: install demo test lint types docs
 
 install: $(VENV)/installed
 
@@ -28,3 +28,6 @@ types: install
 	cd .typing/canter && ln -s ../../canter/* ../../cfgs ../../agents ../../envs ../../buffers ../../utils .
 	cd .typing && $(abspath $(BIN))/mypy --config-file ../pyproject.toml --cache-dir ../.mypy_cache \
 		canter ../train.py $(addprefix ../,$(wildcard hydra_plugins/*))
+
+docs: install
+	$(BIN)/python -c "from canter.cfgs.help import reference_page; print(reference_page(), end='')" > docs/configuration.md

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import colorlog
@@ -55,7 +55,7 @@ class Journal:
         """Rows past the first `size` bytes are from after the checkpoint, and will be made again."""
         self.progress, self.verbose = progress, cfg.verbose
         self._started = time.monotonic() - progress.elapsed_time
-        self._file = (folder / "metrics.jsonl").open("ab", buffering=0)
+        self._file = (folder / "metrics.jsonl").open("ab")
         self._file.truncate(min(size, self._file.tell()))
         self._trackers: list[Tracker] = []
         if cfg.use_wandb:
@@ -77,6 +77,7 @@ class Journal:
     def write(self, metrics: dict[str, float]) -> None:
         row = self.counters() | {key: value for key, value in metrics.items() if math.isfinite(value)}
         self._file.write(f"{json.dumps(row)}\n".encode())
+        self._file.flush()
         self._tell(lambda tracker: tracker.row(row))
         self._latest |= {label: f"{row[key]:.4g}" for key, label in _SHOWN.items() if key in row}
         headline = {k: v for k, v in row.items() if k.startswith(("eval", "valid")) and "length" not in k}
@@ -114,7 +115,8 @@ class Journal:
 
     def close(self, failed: bool) -> None:
         self._close_bar()
-        self._file.close()
+        with suppress(OSError):  # a full disk, which has stopped the run already
+            self._file.close()
         self._tell(lambda tracker: tracker.close(failed))
 
     def _close_bar(self) -> None:

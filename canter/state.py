@@ -1,7 +1,6 @@
 """Everything that a run must remember, to and from checkpoints."""
 
 import dataclasses
-import logging
 from pathlib import Path
 
 import torch
@@ -10,14 +9,13 @@ from torch import Tensor, nn
 from canter.agents.base import Agent
 from canter.agents.optim import Adam
 from canter.averages import Averages
-from canter.checkpoints import POLICY, TRAINING, Checkpoints, Snapshot, load_tensors
+from canter.checkpoints import POLICY, STATE, TRAINING, Checkpoints, Snapshot, load_tensors
 from canter.folder import RunFolder
 from canter.journal import Journal
 from canter.parts import Parts
 from canter.run import BEST_BY, Run
 from canter.utils.errors import CanterError
-
-log = logging.getLogger(__name__)
+from canter.utils.files import read_json
 
 
 class TrainingState:
@@ -126,7 +124,7 @@ def load_weights(module: nn.Module, weights: dict[str, Tensor], source: Path) ->
 
 
 def start_from(agent: Agent, checkpoint: str) -> None:
-    """Take over the networks of a run, a checkpoint or a policy file. Optimisers and counters start afresh."""
+    """Take over the networks of a run, a checkpoint or a policy file. Optimisers and replay start afresh."""
     path = Path(checkpoint)
     if not path.exists():
         raise CanterError(f"checkpoint={path} does not exist.")
@@ -141,3 +139,5 @@ def start_from(agent: Agent, checkpoint: str) -> None:
     }
     own = {key: value for key, value in agent.state_dict().items() if key.startswith(("policy.", *fresh))}
     load_weights(agent, saved | own, folder)
+    # Such as the reward's scale, in whose units the critics have learnt.
+    agent.counters.update(read_json(folder / STATE)["state"]["agent"], updates=0)

@@ -28,6 +28,17 @@ To see the settings of an agent, environment or dataset, name it: python train.p
 `--cfg job` prints the composed config, and `--hydra-help` Hydra's own flags.
 """
 
+REFERENCE_INTRO = """\
+# Configuration
+
+<!-- Made from the dataclasses by `make docs`. -->
+
+Every key is a Hydra override: `python train.py agent=sac agent.lr=1e-3 'agent.critic_dims=[256,256]'`.
+Later layers win: these defaults, the `agent` and `env` choices, one agent's settings for one task
+(`cfgs/tuned.py`), the `dataset` preset, the `recipe`, and the command line. `--cfg job` prints the result.
+Relative paths are taken from the folder in which you typed the command.
+"""
+
 
 def settings(config: Any, prefix: str = "") -> list[tuple[str, str, str]]:
     """(key, value, meaning) of each option."""
@@ -66,3 +77,28 @@ def help_text(overrides: list[str]) -> str:
         for key, value, meaning in rows
     ]
     return "\n".join([intro, *lines]).lstrip()
+
+
+def reference_page() -> str:
+    """docs/configuration.md."""
+    from canter.agents.config import AgentConfig
+    from canter.cfgs.registry import AGENTS, ENVS
+    from canter.envs.base import EnvConfig
+
+    def table(title: str, rows: list[tuple[str, str, str]]) -> str:
+        lines = [f"| `{key}` | `{value}` | {meaning.replace('|', ', ')} |" for key, value, meaning in rows]
+        return "\n".join([f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|", *lines, ""])
+
+    top = settings(TrainConfig())
+    tables = [table("Top level", [row for row in top if "." not in row[0]])]
+    tables += [
+        table(f"`{part}`", [r for r in top if r[0].startswith(f"{part}.")]) for part in ("dataset", "learner")
+    ]
+    for group, configs, base in (("agent", AGENTS, AgentConfig), ("env", ENVS, EnvConfig)):
+        shared = settings(base(), f"{group}.")
+        tables.append(table(f"Every `{group}`", shared))
+        for name, config in configs.items():
+            own = [row for row in settings(config(), f"{group}.") if row not in shared]
+            if own and config.__module__.startswith("canter."):
+                tables.append(table(f"`{group}={name}`", own))
+    return "\n".join([REFERENCE_INTRO, *tables])

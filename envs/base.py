@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from canter.envs.rendering import CannotRender
 from canter.utils.options import option
 from canter.utils.spec import Spec
 
@@ -78,9 +79,9 @@ class Simulator(ABC):
     def observe(self) -> Observation:
         """New arrays, keyed as `utils.spec` describes. Called once per decision, however long the repeat."""
 
-    @abstractmethod
     def render(self) -> np.ndarray:
         """A uint8 [height, width, 3] frame for videos."""
+        raise CannotRender(f"{type(self).__name__} has no `render` method.")
 
     def close(self) -> None:  # noqa: B027 (most simulators hold nothing)
         """Release windows, render contexts and connections."""

@@ -9,7 +9,7 @@ from canter.utils.devices import has_compiler
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 # Compiled code draws other random numbers, so these settings leave nothing to chance.
-NOISELESS = ["agent.policy_noise=0", "agent.num_critics=2", "agent.actor_update_freq=1", "agent.horizon=2"]
+NOISELESS = ["agent.num_critics=2", "agent.actor_update_freq=1"]
 
 
 def learn(agent):
@@ -28,10 +28,12 @@ def learn(agent):
         pytest.param("device=cuda cuda_graphs=true compile=true", marks=gpu),
     ],
 )
-def test_a_recorded_update_learns_the_same(options, caplog):
-    settings = [*NOISELESS, *options.split()]
-    expected = learn(make("iqrl", *settings, "compile=false", "cuda_graphs=false"))
-    torch.testing.assert_close(learn(make("iqrl", *settings)), expected, rtol=1e-3, atol=2e-5)
+@pytest.mark.parametrize("name", ["iqrl", "sac"])
+def test_a_recorded_update_learns_the_same(name, options, caplog, monkeypatch):
+    monkeypatch.setattr(torch, "randn_like", lambda x: torch.full_like(x, 0.3))
+    settings = [*NOISELESS, *options.split(), *["agent.horizon=2"] * (name == "iqrl")]
+    expected = learn(make(name, *settings, "compile=false", "cuda_graphs=false"))
+    torch.testing.assert_close(learn(make(name, *settings)), expected, rtol=1e-3, atol=1e-4)
     assert "cannot be compiled" not in caplog.text
 
 

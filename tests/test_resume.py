@@ -148,6 +148,9 @@ def test_checkpoint_starts_a_new_run_from_saved_weights(tmp_path, agent):
     for key in ("policy/actor.output.weight", "training/critics.output.weight"):
         assert copy[key].equal(source[key])
     assert copy["training/critic_optimiser.steps"] == 0
+    kept = "policy/noise" if agent == "iqrl" else "training/reward_scale.scale"
+    assert copy[kept].item() == pytest.approx(source[kept].item(), rel=0.1)
+    assert state(tmp_path / "copy")["agent"].get("returns", 99) > 20
 
     policy = tmp_path / "source/checkpoints/last/policy.safetensors"
     alone = weights(train(tmp_path / "alone", *settings, f"checkpoint={policy}").dir)
