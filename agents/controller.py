@@ -8,8 +8,14 @@ import torch
 
 from canter.agents.base import Agent
 from canter.agents.networks.pretrained import Instructions
+from canter.utils.spec import GOAL
 
 Observation = Mapping[str, np.ndarray]
+
+
+def _is_task(key: str) -> bool:
+    """Only the newest value of these counts, and a change voids the queued actions."""
+    return key == "instruction" or key.startswith(GOAL)
 
 
 class Controller:
@@ -33,7 +39,11 @@ class Controller:
         """Take note of observations; `act` does this itself. An episode's first fills the whole history."""
         for slot, observation in zip(slots, observations, strict=True):
             if slot in self._history:
-                if observation.get("instruction") != self._history[slot][-1].get("instruction"):
+                before = self._history[slot][-1]
+                if any(
+                    _is_task(key) and not np.array_equal(before.get(key, ()), observation.get(key, ()))
+                    for key in self.window.keys
+                ):
                     self.replan(slot)
                 self._history[slot].append(observation)
             else:
@@ -51,11 +61,17 @@ class Controller:
     def _predict(self, slots: Sequence[int]) -> np.ndarray:
         observation = {}
         for key in self.window.keys:
-            stacked = np.array([[each[key] for each in self._history[slot]] for slot in slots])
+            if key not in self._history[slots[0]][-1]:  # the policy has a default
+                continue
+            stacked = np.array([self._recent(slot, key) for slot in slots])
             is_text = stacked.dtype.kind == "U"
             observation[key] = self._encode(stacked) if is_text else torch.from_numpy(stacked).to(self.device)
         with torch.inference_mode():
             return self.policy(observation, self.explore).numpy(force=True)
+
+    def _recent(self, slot: int, key: str) -> list[np.ndarray]:
+        history = self._history[slot]
+        return [history[-1][key]] * len(history) if _is_task(key) else [each[key] for each in history]
 
     def _encode(self, texts: np.ndarray) -> torch.Tensor:
         instructions = next(module for module in self.policy.modules() if isinstance(module, Instructions))

@@ -43,7 +43,7 @@ class DiffusionConfig(ImitationConfig):
     sampler: str = option("ddim", "DDPM adds new noise at each step.", choices=("ddim", "ddpm"))
     sampling_steps: int = option(10, "Denoising steps per chunk.", ge=1)
     temperature: float = option(
-        1.0, "Scales the noise that sampling starts from; less is steadier.", ge=0, le=2
+        0.5, "Scales the noise that sampling starts from; less is steadier.", ge=0, le=2
     )
 
     @property

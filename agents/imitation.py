@@ -13,9 +13,9 @@ from torch import distributed as dist
 
 from canter.agents.base import Agent, Batch, Metrics, Policy
 from canter.agents.config import AgentConfig
-from canter.agents.networks.coordinates import Coordinates, Observation
+from canter.agents.networks.coordinates import GOAL_STATE, Coordinates, Observation
 from canter.agents.networks.noise import normal_like, per_row
-from canter.agents.networks.pretrained import Instructions, hub
+from canter.agents.networks.pretrained import Instructions, Pretrained, hub
 from canter.agents.networks.vision import HubTrunk, Vision, VisionConfig
 from canter.agents.optim import Adam
 from canter.utils.errors import CanterError
@@ -43,6 +43,7 @@ class ImitationConfig(AgentConfig):
         [], "Also learn to reach what was seen this many steps later, as if the episode ended there.", ge=1
     )
     goal_share: float = option(0.5, "The share of windows that get such a nearer goal.", gt=0, le=1)
+    default_goal: list[float] = option([], "The `goal.state` of a deployed policy that is given none.")
     state_noise: float = option(0.0, "Deviation of the noise on normalised vectors in training.", ge=0)
     vision: VisionConfig = option(VisionConfig(), "The image encoder.")
     share_trunk: bool = option(True, "One trunk for all cameras, rather than one each.")
@@ -139,10 +140,19 @@ class Inputs(nn.Module):
 
 
 class ChunkPolicy(Policy):
+    default_goal: Tensor
+
     def __init__(self, cfg: ImitationConfig, spec: Spec, by_range: bool) -> None:
         super().__init__()
         self.cfg: Any = cfg
         self.inputs = Inputs(cfg, spec, by_range)
+        goal = spec.observations.get(GOAL_STATE)
+        if cfg.default_goal and (goal is None or goal.size != len(cfg.default_goal)):
+            raise CanterError(
+                "agent.default_goal needs goal.state in agent.obs_types, and the size of `state`."
+            )
+        self.optional = (GOAL_STATE,) if cfg.default_goal else ()
+        self.register_buffer("default_goal", torch.tensor(cfg.default_goal), persistent=False)
 
     @abstractmethod
     def loss(self, observation: Observation, action: Tensor, weight: Tensor, augment: bool) -> Metrics:
@@ -153,6 +163,9 @@ class ChunkPolicy(Policy):
         """A normalised chunk, [batch, horizon, action_dim]."""
 
     def forward(self, observation: Observation, explore: bool = False) -> Tensor:
+        if self.optional and GOAL_STATE not in observation:
+            rows = next(iter(observation.values())).shape[0]
+            observation = {**observation, GOAL_STATE: self.default_goal.expand(rows, 1, -1)}
         chunk = self.inputs.coordinates.to_robot(self.predict(observation).float(), observation)
         ahead = chunk[:, -self.cfg.first_step :]
         return ahead if self.ensemble_decay is not None else ahead[:, : self.cfg.n_action_steps]
@@ -172,7 +185,13 @@ class Imitator(Agent):
         places = torch.tensor([step - 1 - cfg.first_step for step in cfg.goal_steps], dtype=torch.int64)
         self.register_buffer("goal_places", places, persistent=False)  # of the action that reaches each
         self.policy = build(cfg, self.spec)
-        self.trained = copy.deepcopy(self.policy) if cfg.ema_decay else None
+        # What is fetched and never learns is shared, not copied.
+        fixed = {
+            id(module): module
+            for module in self.policy.modules()
+            if isinstance(module, Pretrained) and not any(w.requires_grad for w in module.parameters())
+        }
+        self.trained = copy.deepcopy(self.policy, fixed) if cfg.ema_decay else None
         learner = self.trained or self.policy
         self._averaged = [weight for weight in self.policy.parameters() if weight.requires_grad]
         self._learnt = [weight for weight in learner.parameters() if weight.requires_grad]

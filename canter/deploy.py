@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from canter.agents.base import Agent
-from canter.agents.config import AgentConfig
 from canter.agents.controller import Controller
+from canter.agents.imitation import ChunkPolicy
 from canter.cfgs.registry import AGENTS
 from canter.cfgs.settle import from_dict
 from canter.checkpoints import POLICY, load_tensors
@@ -28,7 +28,10 @@ DESCRIPTION = "policy.json"  # of an exported folder
 
 def load_agent(run: Run, checkpoint: str | int, device: str) -> Agent:
     """The run's agent with its acting state loaded; the rest of it is untrained."""
-    return _load(saved_config(run).agent, run.spec, run.checkpoint(checkpoint), device)
+    settings = run.config["agent"]
+    if settings.get("kind") not in AGENTS:
+        saved_config(run)  # imports the run's plugins, which may need its simulator
+    return _load(settings, run.spec, run.checkpoint(checkpoint), device)
 
 
 def _load_exported(folder: Path, device: str) -> Agent:
@@ -43,15 +46,21 @@ def _load_exported(folder: Path, device: str) -> Agent:
             )
     except (ValueError, KeyError, TypeError) as error:
         raise CanterError(f"{path} does not describe a policy: {error!r}") from None
-    return _load(from_dict({"agent": settings, "env": {"simulator": "none"}}).agent, spec, folder, device)
+    return _load(settings, spec, folder, device)
 
 
-def _load(cfg: AgentConfig, spec: Spec, folder: Path, device: str) -> Agent:
+def _load(settings: dict[str, Any], spec: Spec, folder: Path, device: str) -> Agent:
+    cfg = from_dict({"agent": settings, "env": {"simulator": "none"}}).agent
     cfg.device = pick_device(device)
     with torch.random.fork_rng([]):
         agent = build_agent(cfg, spec)
     load_weights(agent.policy, load_tensors(folder / POLICY), folder)
     return agent
+
+
+def optional_keys(agent: Agent) -> tuple[str, ...]:
+    """The observations for which the policy has a default."""
+    return agent.policy.optional if isinstance(agent.policy, ChunkPolicy) else ()
 
 
 class DeployedPolicy:
@@ -60,6 +69,7 @@ class DeployedPolicy:
     def __init__(self, agent: Agent) -> None:
         self.spec = agent.spec
         self._controller = Controller(agent)
+        self._optional = optional_keys(agent)
 
     def reset(self) -> None:
         """Call at the start of each episode, to forget the history and any queued actions."""
@@ -68,13 +78,17 @@ class DeployedPolicy:
     def __call__(self, observation: Any, instruction: str | None = None) -> np.ndarray:
         """`observation` has the keys of `spec.observations`, or is what the environment itself returns."""
         features = self.spec.observations
-        if not (isinstance(observation, Mapping) and set(features) - {"instruction"} <= set(observation)):
+        if not (
+            isinstance(observation, Mapping)
+            and set(features) - {"instruction", *self._optional} <= set(observation)
+        ):
             observation = gather(observation)
         if instruction is not None:
             if "instruction" not in features:
                 raise CanterError("This policy was trained without instructions, so it cannot follow one.")
             observation = {**observation, "instruction": instruction}
-        checked = {key: _checked(observation, key, feature) for key, feature in features.items()}
+        keys = [key for key in features if key in observation or key not in self._optional]
+        checked = {key: _checked(observation, key, features[key]) for key in keys}
         return self._controller.act([0], [checked])[0]
 
     act = __call__

@@ -9,7 +9,7 @@ import torch
 
 from canter.agents.base import Agent
 from canter.checkpoints import POLICY, tensor_bytes
-from canter.deploy import DESCRIPTION, load_agent
+from canter.deploy import DESCRIPTION, load_agent, optional_keys
 from canter.run import FORMAT_VERSION, Run
 from canter.utils.errors import CanterError
 from canter.utils.files import write_atomic, write_json
@@ -26,6 +26,7 @@ def export(run: Run, out: Path, checkpoint: str | int = "best") -> Path:
     description = {
         "format_version": FORMAT_VERSION,
         "checkpoint": run.checkpoint(checkpoint).name,
+        "inputs": [key for key in agent.spec.observations if key not in optional_keys(agent)],
         "history": agent.window.history,
         "ensemble_decay": agent.policy.ensemble_decay,
         "spec": dataclasses.asdict(agent.spec),
@@ -50,6 +51,7 @@ def _program(agent: Agent) -> torch.export.ExportedProgram:
     example = {
         key: torch.zeros(2, agent.window.history, *feature.shape, dtype=getattr(torch, feature.dtype))
         for key, feature in agent.spec.observations.items()
+        if key not in optional_keys(agent)
     }
     policy = agent.policy.requires_grad_(False)
     for weight in policy.parameters():  # the archive takes any other layout for a shared tensor

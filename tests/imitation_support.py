@@ -3,6 +3,7 @@
 import functools
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import imitation_toys as toys
 from support import train
@@ -24,7 +25,9 @@ def settings(agent, *overrides):
 
 
 def imitate(run_dir, agent, *overrides):
-    return train(run_dir, *settings(agent, *overrides))
+    """Without drawing its figures, which would take most of the time."""
+    with mock.patch("matplotlib.figure.Figure.savefig"):
+        return train(run_dir, *settings(agent, *overrides))
 
 
 def column(run, name):

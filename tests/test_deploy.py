@@ -71,12 +71,17 @@ def test_an_export_acts_like_its_run_with_the_run_the_data_and_the_models_gone(t
 
 
 def test_the_program_runs_without_canter_and_nothing_is_overwritten(tmp_path):
-    run = imitate(tmp_path / "run", "diffusion", "env=none")
+    goal = ["agent.obs_types=[state,goal.state]", "agent.default_goal=[1]"]
+    run = imitate(tmp_path / "run", "diffusion", "env=none", *goal)
     main(["export", str(run.dir), str(tmp_path / "out")])
     printed = subprocess.check_output([sys.executable, "-I", "-c", ALONE, tmp_path / "out" / "policy.pt2"])
     policy = load_policy(run)
-    torch.manual_seed(0)
-    assert float(printed) == pytest.approx(policy({"state": [0.5]})[0], abs=1e-5)
+    actions = []
+    for seen in {"state": [0.5], "goal.state": [1]}, {"state": [0.5], "goal.state": [-1]}, [0.5]:
+        torch.manual_seed(0)
+        actions.append(policy(seen)[0])  # a new goal voids the queued actions
+    assert float(printed) == pytest.approx(actions[0], abs=1e-5) == actions[2]
+    assert actions[0] != actions[1]
     with pytest.raises(SystemExit, match="not an empty folder"):
         main(["export", str(run.dir), str(tmp_path / "out")])
     with pytest.raises(CanterError, match="trained without instructions"):

@@ -46,8 +46,10 @@ def test_samplers_and_targets_equal_those_of_diffusers(prediction, sampler, step
     torch.testing.assert_close(sampled, x, atol=2e-4, rtol=0)
 
 
-def test_the_unets_matrix_products_are_convolutions():
-    x = torch.randn(3, 8, 16)
+@pytest.mark.parametrize("rows", [1, 3])
+@torch.no_grad()
+def test_the_unets_matrix_products_are_convolutions(rows):
+    x = torch.randn(rows, 16, 8).mT
     for kernel, stride in (5, 1), (3, 2):
         conv = Conv(16, 24, kernel, stride)
         weight = conv.weight.view(kernel, 16, 24).permute(2, 1, 0)
@@ -56,7 +58,7 @@ def test_the_unets_matrix_products_are_convolutions():
     weight = double.weight.view(16, 4, 16).mT
     torch.testing.assert_close(double(x), F.conv_transpose1d(x.mT, weight, double.shift, 2, 1).mT)
     unit = Unit(16, 24, 5)
-    torch.testing.assert_close(unit(x), F.mish(F.group_norm(unit.conv(x).mT, 8)).mT)
+    torch.testing.assert_close(unit(x), F.mish(F.group_norm(Conv.forward(unit, x).mT, 8)).mT)
 
 
 def test_the_unet_has_the_size_of_the_papers():

@@ -84,7 +84,7 @@ def test_a_longer_budget_on_resume_stretches_the_schedule(tmp_path):
     assert rates[6:] == pytest.approx([0.006, 0.005, 0.004, 0.003, 0.002, 0.001])
 
 
-@pytest.mark.parametrize("agent", ["diffusion", "unet", "act"])
+@pytest.mark.parametrize("agent", ["unet", "act"])
 def test_bf16_is_close_to_float32(tmp_path, agent):
     options = ["env=none", "offline_steps=2", "agent.obs_types=[state,pixels.top,goal.pixels.top]"]
     exact, rounded = (

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 from data_makers import diffusion_zarr, load
-from imitation_support import column, imitate
+from imitation_support import column, imitate, settings
 from matplotlib.image import imread
-from support import assert_same_weights
+from support import assert_same_weights, train
 
 from canter.agents.act import ACTConfig
 from canter.validation import plot_actions, scores
@@ -13,7 +13,7 @@ from canter.validation import plot_actions, scores
 def test_held_out_scores_choose_the_best_checkpoint_and_leave_training_alone(tmp_path):
     options = ["env=none", "dataset.valid_fraction=0.2", "agent.obs_types=[state,pixels,instruction]"]
     options += ["offline_steps=60", "agent.lr=6e-3"]
-    run = imitate(tmp_path / "a", "diffusion", *options, "eval_every_updates=20", "keep_videos=2")
+    run = train(tmp_path / "a", *settings("diffusion", *options, "eval_every_updates=20", "keep_videos=2"))
     for link, name in ("best_valid_loss", "valid/loss"), ("best", "valid/action_error"):
         values = column(run, name)
         assert values[-1] < values[0]

@@ -54,12 +54,21 @@ class ObjectFrame(nn.Module):
     """
 
     FEATURES = 9
+    tool: Tensor
+    pose: Tensor
+    others: Tensor
+    landmark: Tensor
 
     def __init__(self, spec: Spec, tool: Sequence[int], pose: Sequence[int], mirror: bool) -> None:
         super().__init__()
-        self.tool, self.pose, self.mirror = list(tool), list(pose), mirror
-        self.others = [i for i in range(spec.observations["state"].size) if i not in (*tool, *pose)]
-        self.landmark = [spec.stats["state"]["mean"][i] for i in pose]  # shows the place if there is no goal
+        self.mirror = mirror
+        others = [i for i in range(spec.observations["state"].size) if i not in (*tool, *pose)]
+        for name, columns in ("tool", tool), ("pose", pose), ("others", others):
+            self.register_buffer(name, torch.tensor(columns, dtype=torch.int64), persistent=False)
+        # Without a goal, this tells where on the table the object is.
+        self.register_buffer(
+            "landmark", torch.tensor(spec.stats["state"]["mean"])[self.pose], persistent=False
+        )
         self.near = (spec.action_high[0] - spec.action_low[0]) / 40
 
     def axes(self, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,7 +83,7 @@ class ObjectFrame(nn.Module):
     def forward(self, state: Tensor, goal: Tensor | None) -> Tensor:
         """[batch, history, FEATURES + others]. Earlier steps are given as their difference from the newest."""
         (axes, side), pose = self.axes(state), state[..., self.pose]
-        target = pose.new_tensor(self.landmark) if goal is None else goal[..., self.pose]
+        target = self.landmark if goal is None else goal[..., self.pose]
         tool = turned(state[..., self.tool] - pose[:, -1:, :2], axes)
         offset = turned(target[..., :2] - pose[..., :2], axes)
         angle = (side * (target[..., 2] - pose[..., 2]))[..., None]
@@ -94,6 +103,7 @@ class Coordinates(nn.Module):
 
     low: Tensor
     high: Tensor
+    relative_to: Tensor
 
     def __init__(
         self,
@@ -107,7 +117,7 @@ class Coordinates(nn.Module):
     ) -> None:
         super().__init__()
         _check(spec, relative_to, object_pose, mirror)
-        self.relative_to = list(relative_to)
+        self.register_buffer("relative_to", torch.tensor(relative_to, dtype=torch.int64), persistent=False)
         self.frame = ObjectFrame(spec, relative_to, object_pose, mirror) if object_pose else None
         scales = {
             key: Scale(feature.size).take(spec.stats[key.removeprefix(GOAL)], by_range)
@@ -145,12 +155,12 @@ class Coordinates(nn.Module):
         action = self.action.undo(unit)
         if self.frame is not None:
             action = turned(action, self.frame.axes(observation["state"])[0].mT)
-        if self.relative_to:
+        if len(self.relative_to):
             action = action + self._origin(observation)
         return action.clamp(self.low, self.high)
 
     def _relative(self, action: Tensor, observation: Observation) -> Tensor:
-        if self.relative_to:
+        if len(self.relative_to):
             action = action - self._origin(observation)
         return action if self.frame is None else turned(action, self.frame.axes(observation["state"])[0])
 

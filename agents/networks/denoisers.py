@@ -4,6 +4,7 @@ Both are steered by FiLM: a scale and a shift for each block. These are the sum 
 and a part from the observations, so sampling computes each part once and not once per step.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -60,6 +61,11 @@ class ResidualMLP(Denoiser):
         return self.last(x).view(chunk.shape)
 
 
+def _is_one_chunk(x: Tensor) -> bool:
+    """Acting for one robot on a CPU, where the time goes to small operations and to reading the weights."""
+    return x.is_cpu and not torch.is_grad_enabled() and not torch.compiler.is_exporting() and len(x) == 1
+
+
 class Conv(Linear):
     """A convolution over time of [batch, time, channels] as one matrix product.
 
@@ -70,10 +76,17 @@ class Conv(Linear):
         super().__init__(kernel * inputs, outputs)
         self.kernel, self.stride = kernel, stride
 
-    def forward(self, x: Tensor, members: None = None) -> Tensor:  # type: ignore[override]
-        padded, time = F.pad(x, (0, 0, self.kernel // 2, self.kernel // 2)), x.shape[1]
-        taps = torch.cat([padded[:, tap : tap + time : self.stride] for tap in range(self.kernel)], -1)
-        return super().forward(taps)
+    def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
+        (_, time, channels), kernel = x.shape, self.kernel
+        padded = torch.constant_pad_nd(x, (0, 0, kernel // 2, kernel // 2))
+        if not _is_one_chunk(x):
+            shifted = [padded[:, tap : tap + time : self.stride] for tap in range(kernel)]
+            return super().forward(torch.cat(shifted, -1))
+        # A product of so few rows would get one thread. Partial sums get all, and read the taps in place.
+        piece = channels // math.gcd(channels, 2)
+        shape = kernel * channels // piece, -(-time // self.stride), piece
+        taps = padded.contiguous().as_strided(shape, (piece, self.stride * channels, 1))
+        return torch.bmm(taps, self.weight.view(shape[0], piece, -1)).sum(0, keepdim=True).add_(self.bias)  # type: ignore[arg-type]
 
 
 class Doubling(Linear):
@@ -83,20 +96,25 @@ class Doubling(Linear):
         super().__init__(width, 4 * width, bias=False)
         self.shift = nn.Parameter(torch.zeros(width))
 
-    def forward(self, x: Tensor, members: None = None) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
         before, even, odd, after = super().forward(x).chunk(4, -1)
         pairs = [even + F.pad(after, (0, 0, 1, -1)), odd + F.pad(before, (0, 0, -1, 1))]
         return torch.stack(pairs, 2).flatten(1, 2) + self.shift
 
 
-class Unit(nn.Module):
-    def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
-        super().__init__()
-        self.conv, self.norm = Conv(inputs, outputs, kernel), nn.GroupNorm(8, outputs)
+class Unit(Conv):
+    """Convolution, GroupNorm and Mish."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        # As an image with its channels last, which GroupNorm takes without a copy.
-        return mish(self.norm(self.conv(x).mT[..., None])[..., 0].mT)
+    def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
+        super().__init__(inputs, outputs, kernel)
+        self.gain, self.shift = nn.Parameter(torch.ones(outputs)), nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
+        x = super().forward(x).mT
+        if _is_one_chunk(x):
+            return F.mish(torch.group_norm(x.contiguous(), 8, self.gain, self.shift)).mT
+        image = x.unsqueeze(-1)  # with its channels last, which needs no copy
+        return mish(torch.group_norm(image, 8, self.gain, self.shift).squeeze(-1).mT)
 
 
 class Block(nn.Module):

@@ -30,11 +30,16 @@ def fetch_pretrained(network: nn.Module, resumed: bool = False) -> None:
 def hub(setting: str, name: str) -> Iterator[Any]:
     """Gives `transformers`. What happens inside leaves the random state alone."""
     transformers = require("transformers", "pretrained")
+    reports = transformers.logging
+    verbosity = reports.get_verbosity()
+    reports.set_verbosity_error()  # it would list the unused weights of each model's head
     try:
         with torch.random.fork_rng([]), torch.device("cpu"):
             yield transformers
     except (OSError, ValueError) as error:
         raise CanterError(f"Cannot load {setting}={name}: {str(error).splitlines()[0]}") from error
+    finally:
+        reports.set_verbosity(verbosity)
 
 
 @torch.no_grad()
@@ -71,10 +76,11 @@ class Instructions(Pretrained):
 
     def fetch(self, resumed: bool) -> None:
         self.table = encode_texts(self.model, self.texts).to(self.table.device)
-        # Instructions for one robot have nearly the same vector, so it is their differences that are scaled.
+        # Instructions for one robot have nearly the same vector, so it is their differences that count. These
+        # get length 1: hundreds of numbers of size 1 would drown out the state.
         if not resumed and len(self.texts) > 1:
             self.mean.copy_(self.table.mean(0))
-            self.spread.copy_((self.table - self.mean).std().clamp(min=1e-3))
+            self.spread.copy_((self.table - self.mean).norm(dim=1).mean().clamp(min=1e-3))
 
     def vector(self, text: str) -> Tensor:
         """A text that the dataset did not have needs the text model, once."""

@@ -1,0 +1,79 @@
+"""The PushT recipes' scores on start states that no tuning has used.
+
+    OMP_NUM_THREADS=1 python benchmarks/imitation_scores.py DATASET FOLDER [RECIPE ...]
+
+DATASET is Diffusion Policy's pusht_cchi_v7_replay.zarr. Each recipe is trained into FOLDER/RECIPE unless that
+run is there already. Its last checkpoint is scored beside the same policy untrained.
+"""
+
+import json
+import platform
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import canter
+from canter.deploy import load_agent
+from canter.evaluation import interval, open_env, play, scores
+from canter.parts import build_agent
+from canter.resume import saved_config
+
+SEED, UNTRAINED_EPISODES = 1000, 50
+EPISODES = {"pusht-state": 200, "pusht-act": 100, "pusht-image": 100}
+PAPERS_SAMPLER = {"sampler": "ddpm", "sampling_steps": 100, "temperature": 1.0}
+RESULTS = Path(__file__).parent / "results/imitation_scores.json"
+
+
+def score(cfg, agent, episodes):
+    with closing(open_env(cfg, cfg.env, agent, episodes)) as env:
+        measures = scores(play(agent, env, range(SEED, SEED + episodes), False))
+    result = {"episodes": episodes}
+    for name in ("max_reward", "episodic_success"):
+        result[name] = round(measures[name].mean(), 4)
+        result[f"{name}_interval"] = [round(end, 3) for end in interval(name, measures[name])]
+    return result
+
+
+def measure(recipe, dataset, folder):
+    result = {}
+    if not folder.exists():
+        start = time.process_time()
+        canter.train(
+            canter.load_config(
+                f"recipe={recipe}", f"dataset.path={dataset}", f"run_dir={folder}", "device=cpu"
+            )
+        )
+        result["training_cpu_s"] = round(time.process_time() - start)
+    run = canter.Run(folder)
+    cfg, agent = saved_config(run), load_agent(run, "last", "cpu")
+    result |= {"training_seed": cfg.seed, "updates": cfg.offline_steps, "threads": cfg.threads}
+    result["trained"] = score(cfg, agent, EPISODES[recipe])
+
+    torch.manual_seed(0)
+    untrained = build_agent(agent.cfg, run.spec)
+    untrained.policy.inputs.coordinates = agent.policy.inputs.coordinates
+    result["untrained"] = score(cfg, untrained, UNTRAINED_EPISODES)
+    if recipe == "pusht-state":
+        vars(agent.cfg).update(PAPERS_SAMPLER)
+        result["with DDPM, 100 steps"] = score(cfg, agent, EPISODES[recipe])
+    return result
+
+
+def main(dataset, folder, *recipes):
+    for recipe in recipes or EPISODES:
+        result = measure(recipe, dataset, Path(folder, recipe))
+        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+        machine = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+        results |= {"cpu": machine, "torch": torch.__version__, "first_seed": SEED, recipe: result}
+        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+        print(recipe, json.dumps(result))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])
