@@ -5,6 +5,7 @@ defaults:
   - optional tuned: ${agent}/${env}
   - dataset: null
   - recipe: null
+  - override hydra/launcher: auto
   - override hydra/hydra_logging: colorlog
   - override hydra/job_logging: none
   - _self_
@@ -23,4 +24,4 @@ hydra:
       hydra: {level: INFO}
       hydra_plugins: {level: INFO}
   sweep:
-    dir: output/sweeps/${now:%Y-%m-%d_%H-%M-%S}
+    dir: output/sweeps/${now:%Y-%m-%d_%H-%M-%S_%f}

@@ -19,6 +19,10 @@ def main(arguments: list[str]) -> None:
 
     from canter.cfgs.compose import explained, prepare
 
+    if "hydra/sweeper=optuna" in arguments and not any("sweeper.direction=" in each for each in arguments):
+        # Beside the other overrides, since Hydra takes no flag between them.
+        arguments.insert(arguments.index("hydra/sweeper=optuna"), "hydra.sweeper.direction=maximize")
+
     # Hydra reads sys.argv, and prints errors in its own way unless this variable is set.
     with (
         mock.patch.object(sys, "argv", [sys.argv[0], *arguments]),

@@ -1,0 +1,1 @@
+"""Sweeps: planned and frozen once, then run on Slurm or on this machine."""

@@ -1,0 +1,5 @@
+defaults:
+  - slurm
+  - _self_
+
+or_local: true

@@ -1,0 +1,238 @@
+"""Planning sweeps, and running them on this machine."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import data_makers
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT, TINY, assert_same_weights, train
+from sweeps import SMALL, STEERED, held, processes, project, states, status, sweep, until  # noqa: F401
+
+from canter import Run
+from canter.cli import main
+from canter.cluster import freezing, pool
+from canter.cluster.sweep import Job, Sweep
+
+pytestmark = pytest.mark.usefixtures("project")
+LOCAL = [*STEERED, "hydra/launcher=local"]
+LUMI = ["hydra/launcher=lumi", "hydra.launcher.account=project_123"]
+
+
+def dry_run(capsys, *overrides):
+    with pytest.raises(SystemExit) as stop:
+        sweep(*overrides, "hydra.launcher.dry_run=true")
+    assert stop.value.code == 0 and not Path("sweep").exists()
+    return capsys.readouterr().out
+
+
+def test_a_failure_is_recorded_and_stops_no_other_run(capsys):
+    Path("break-b").write_text("0")  # before the run has written anything itself
+    with pytest.raises(SystemExit, match=r"1 of 3 runs did not finish.*canter retry"):
+        sweep(*STEERED, "+env.kwargs.role=a,b,c", "hydra.job.chdir=true")
+    printed = capsys.readouterr().out
+    assert "runs on this machine" in printed and "| sac-small env.kwargs.role=c" in printed
+    assert states() == ["finished", "failed", "finished"]
+    assert "RuntimeError: the toy broke" in Job(Path("sweep/1")).status["traceback"]
+    assert "RuntimeError: the toy broke" in Path("sweep/1/job.log").read_text()
+    assert Run("sweep/0").status["id"] != Run("sweep/2").status["id"]
+    with pytest.raises(SystemExit, match="already holds a sweep"):
+        sweep(*LOCAL)
+    with pytest.raises(SystemExit, match="configs are frozen"):
+        main(["retry", "sweep", "agent.lr=1"])
+    with pytest.raises(SystemExit, match=r"Impossible value for hydra\.launcher\.wait"):
+        main(["retry", "sweep", "hydra.launcher.wait=soon"])
+
+
+def test_a_background_sweep_stops_and_continues_with_its_frozen_code(project, capsys):  # noqa: F811
+    expected = train(project / "undisturbed", *STEERED).dir
+    Path("hold-none").write_text("50")
+    sweep(*LOCAL, "env.factory=mine:Steered", "hydra.launcher.wait=false")
+    supervisor = int(re.search(r"kill (\d+)", capsys.readouterr().out)[1])
+    Path("mine.py").write_text("raise SystemExit('edited')")
+    run = held("none")
+    assert run.environ()["PYTHONPATH"].startswith(str(project / "sweep/.code"))
+    main(["retry", "sweep"])
+    assert states() == ["running"] and "Nothing to retry" in capsys.readouterr().out
+
+    os.kill(supervisor, signal.SIGTERM)
+    until(lambda: not processes(project))
+    assert states() == ["interrupted"]
+    main(["retry", "sweep"])
+    assert_same_weights("sweep/0", expected)
+
+
+def test_the_frozen_canter_needs_no_checkout(project):  # noqa: F811
+    freezing.freeze_canter(Sweep("sweep"))
+    code = "import canter.envs.base, canter.cluster.pool as pool; print(canter.envs.base.__file__, pool.__file__)"
+    environment = os.environ | {"PYTHONPATH": f"{project / 'sweep/.code'}:{ROOT}"}
+    files = subprocess.check_output([sys.executable, "-P", "-c", code], cwd=ROOT, env=environment, text=True)
+    assert files.count("sweep/.code/canter/") == 2
+
+
+def test_neighbours_are_copied_and_data_is_linked(project):  # noqa: F811
+    for name in (
+        "lib/more/helper.py",
+        "meshes/arm.stl",
+        "arm.xml",
+        ".env",
+        "venv/pyvenv.cfg",
+        "venv/bin/a.py",
+    ):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text("before")
+    code = freezing.UserCode(
+        Sweep("out/sweep"), {"plugins": ["pytest"], "env": {"factory": "mine.py:Steered"}}
+    )
+    code.freeze()
+    copy = Path(code.copies[str(project)])
+    assert code.config == {"plugins": ["pytest"], "env": {"factory": f"{copy}/mine.py:Steered"}}
+    linked = {
+        str(path.relative_to(copy)): path.is_symlink() for path in [*copy.iterdir(), *copy.glob("lib/*/*")]
+    }
+    assert linked == {"mine.py": 0, "arm.xml": 0, "lib": 0, "lib/more/helper.py": 0, "meshes": 1, "venv": 1}
+
+
+def test_two_local_ranks_train_on_a_relative_dataset():
+    data_makers.minari(Path("data"))
+    offline = ["env=none", "dataset.path=data", "offline_steps=6", "agent.batch_size=8", "device=cpu"]
+    sweep(*TINY["sac"], *offline, "hydra/launcher=local", "hydra.launcher.tasks_per_node=2")
+    assert status()[0]["progress"] == {"done": 6, "total": 6, "unit": "updates"}
+    assert "2 x cpu" in Path("sweep/0/train.log").read_text()
+
+
+def test_optuna_looks_for_the_highest_score():
+    pytest.importorskip("optuna")
+    search = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1"]
+    sweep(*SMALL, *search, "env=custom", "env.factory=toys:Counting", "max_episode_steps=3,4", "num_steps=16")
+    found = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())
+    assert sorted(row["score"] for row in status()) == [1 + 2 + 3, 1 + 2 + 3 + 4]
+    assert (found["best_params"], found["best_value"]) == ({"max_episode_steps": 4}, 10)
+
+
+def test_hydras_own_launcher_gives_each_job_its_own_run():
+    Path("break-a").write_text("30")
+    with pytest.raises(RuntimeError, match="the toy broke"):
+        sweep(*STEERED, "+env.kwargs.role=a,b", "hydra/launcher=basic")
+    assert states() == ["failed", "finished"]
+    assert Run("sweep/0").status["id"] != Run("sweep/1").status["id"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("agent.batch_size=16,0", r"(?s)agent.batch_size=0 is impossible.*job 1"),
+        ("dataset.path=absent", "dataset.path=.*absent does not exist"),
+        ("env=custom env.factory=absent:Env", "env.factory names absent"),
+        ("device=cpu,gpu", "Unknown device 'gpu'"),
+        ("run_dir=mine", "hydra.sweep.dir"),
+        ("seed=1,2 hydra.sweep.subdir=same", "same folder"),
+        ("hydra.launcher.tasks_per_node=2", "only offline training"),
+        ("hydra.launcher.runs_per_job=0", "runs_per_job=0 is impossible"),
+        ("hydra.launcher.partition=gpu", "no Slurm controller answers"),
+        ("hydra/sweeper=optuna hydra.launcher.wait=false", "wait=true"),
+        ("hydra/sweeper=optuna hydra.sweeper.direction=minimize", "direction=maximize"),
+        ("hydra/launcher=slurm hydra.launcher.timeout_min=5", "no time to train"),
+        ("hydra/launcher=slurm hydra.launcher.mem_per_cpu=2G", "only one of"),
+        ("hydra/launcher=lumi", "your own account"),
+        ("hydra/launcher=lumi hydra.launcher.account=123", "your own account"),
+        ("LUMI hydra.launcher.partition=smallg", "Did you mean 'small-g'"),
+        ("LUMI hydra.launcher.timeout_min=4321", "allows 4320 minutes"),
+        ("LUMI hydra.launcher.cpus_per_task=64", "allows 56 cores"),
+        ("LUMI hydra.launcher.gpus_per_node=9", "allows 8 GPUs"),
+        ("LUMI hydra.launcher.mem_per_gpu=500G", "allows 480 GB"),
+        ("LUMI hydra.launcher.partition=small", "allows 0 GPUs"),
+        (
+            "LUMI hydra.launcher.partition=dev-g hydra.launcher.timeout_min=60 seed=1,2,3",
+            "2 jobs.*runs_per_job",
+        ),
+        ("LUMI hydra.launcher.container=absent.sif", "absent.sif does not exist"),
+    ],
+)
+def test_a_bad_sweep_is_refused_whole(overrides, message, monkeypatch):
+    monkeypatch.delenv("SBATCH_ACCOUNT", raising=False)
+    monkeypatch.setenv("PATH", "")  # so that there is no Slurm
+    with pytest.raises(SystemExit, match=message):
+        sweep(*overrides.replace("LUMI", " ".join(LUMI)).split())
+    assert not Path("sweep").exists()
+
+
+def test_lumis_script(capsys):
+    data_makers.minari(Path("data"))
+    Path("image.sif").touch()
+    offline = [
+        "agent=sac",
+        "env=walker-walk",
+        "dataset.path=data",
+        "offline_steps=9",
+        "num_episodes=0",
+        "seed=1,2",
+    ]
+    shape = [
+        "hydra.launcher.nodes=2",
+        "hydra.launcher.tasks_per_node=8",
+        "hydra.launcher.container=image.sif",
+    ]
+    printed = dry_run(capsys, *offline, *LUMI, *shape, "capture_eval_video=true")
+    assert printed.startswith("#0 seed=1\n#1 seed=2\n")
+    asked = "account=project_123 partition=small-g nodes=2 gpus-per-node=8 ntasks-per-node=8 cpus-per-task=7"
+    assert {*asked.split(), "mem-per-gpu=60G", "array=0-1%2", "requeue"} < set(
+        re.findall("#SBATCH --(.*)", printed)
+    )
+    assert "--gres" not in printed and "MUJOCO_GL:-osmesa" in printed and "MIOPEN_USER_DB_PATH" in printed
+    assert f"singularity run {shlex.quote(str(Path('image.sif').absolute()))} python " in printed
+    subprocess.run(["bash", "-n"], input=printed, text=True, check=True)
+
+
+def test_slurm_asks_for_a_gpu_unless_the_runs_are_on_the_cpu(capsys):
+    assert "--gres=gpu:1" in dry_run(capsys, "hydra/launcher=slurm")
+    printed = dry_run(capsys, "hydra/launcher=slurm", "device=cpu", "hydra.launcher.comment='a; $(b)'")
+    assert "--gres" not in printed and "--comment='a; $(b)'" in printed
+
+
+def test_inside_a_container_the_script_is_left_for_sbatch(capsys, monkeypatch):
+    Path("image.sif").touch()
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("SINGULARITY_CONTAINER", str(Path("image.sif").absolute()))
+    sweep(*LUMI)
+    (script,) = shlex.split(re.search("submit with: sbatch (.*)", capsys.readouterr().out)[1])
+    assert f"image.sif' {sys.executable} " in Path(script).read_text()
+    assert states() == ["pending"]
+
+
+def test_a_controller_that_never_answers_does_not_hold_up_the_sweep(capsys, monkeypatch):
+    Path("scontrol").write_text("#!/bin/sh\nexec sleep 600\n")
+    Path("scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+    monkeypatch.setattr("canter.cluster.slurm.PING_SECONDS", 0.2)
+    start = time.monotonic()
+    assert "1 runs on this machine" in dry_run(capsys, "device=cpu")
+    assert time.monotonic() - start < 300
+
+
+@given(st.integers(1, 16), st.integers(1, 4), st.integers(1, 128), st.integers(4, 8))
+def test_shares_divide_the_machine_evenly(runs, ranks, cores, gpus):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("OMP_NUM_THREADS")
+        shares = pool.divide(runs, ranks, cores, [str(gpu) for gpu in range(gpus)])
+    used = sum(share.threads for share in shares) * ranks
+    assert cores - runs * ranks < used <= max(cores, runs * ranks)
+    assert all(len(set(share.gpus)) == ranks for share in shares)
+    loads = [sum(str(gpu) in share.gpus for share in shares) for gpu in range(gpus)]
+    assert max(loads) - min(loads) <= 1
+
+
+def test_runs_take_the_visible_gpus_in_turn(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
+    job = Job(Path("none"))
+    job.plan["config"] = {"device": "cuda", "threads": None}
+    shares = pool.local_shares([job] * 9, {"tasks_per_node": 1, "runs_per_job": 2, "array_parallelism": 256})
+    assert [share.gpus for share in shares] == [["2"], ["5"], ["2"], ["5"]]
