@@ -307,6 +307,24 @@ def test_every_iqrl_option_changes_what_is_learnt():
     assert len(set(outcomes.values())) == len(outcomes), outcomes
 
 
+def test_bf16_keeps_a_critics_values_apart():
+    torch.manual_seed(0)
+    critics, x = MLP([4, 32, 1], members=2), torch.randn(50, 4)
+    critics.output.bias.data.fill_(200)
+    with torch.autocast("cpu", torch.bfloat16):
+        values = critics(x)
+    torch.testing.assert_close(values, critics(x), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["iqrl", "sac", "sac-classic"])
+def test_bf16_losses_are_close_to_float32s(name):
+    fp32, bf16 = (
+        agent.update(windows(agent)) for p in ("fp32", "bf16") for agent in [make(name, f"precision={p}")]
+    )
+    assert fp32["critic_loss"] != bf16["critic_loss"]
+    torch.testing.assert_close(fp32["critic_loss"], bf16["critic_loss"], rtol=0.1, atol=0)
+
+
 def test_iqrl_noise_advances_once_per_training_episode():
     agent, seen = make("iqrl", "agent.exploration_noise_num_steps=4"), []
     for warmup in [True, True, False, False, False, False, False]:

@@ -32,6 +32,7 @@ def mish(x: Tensor) -> Tensor:
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "mish": mish, "silu": F.silu}
 NORMS = ("ln", "bn", "none")
+NARROW = 128  # outputs this narrow stay in float32: bf16 would round a value of 200 to a whole number
 
 
 def _chosen(tensor: Tensor, members: Tensor | None) -> Tensor:
@@ -156,6 +157,9 @@ class MLP(nn.Module):
             x = self.input_norm(x, training, members)
         for layer in self.hidden:
             x = layer(x, training, members)
+        if torch.is_autocast_enabled(x.device.type) and self.output.weight.shape[-1] <= NARROW:
+            with torch.autocast(x.device.type, enabled=False):
+                return self.output(x.float(), members)
         return self.output(x, members).float()
 
     def orthogonal_(self) -> None:
