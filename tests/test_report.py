@@ -71,6 +71,7 @@ def test_seeds_are_pooled_and_gaps_are_marked(runs):
 def test_at_compares_runs_at_one_step(runs):
     scores = load_results(runs, at=2000).scores.set_index(["method", "task"])
     assert scores.loc["iqrl", "dog-run"][["mean", "unequal"]].tolist() == [60, False]
+    assert load_results(runs, at=5000).scores["note"].str.contains("short of 5,000").all()
     with pytest.raises(CanterError, match="by step 5"):
         load_results(runs, at=5)
     with pytest.raises(CanterError, match="Did you mean 'eval/episodic_return'"):

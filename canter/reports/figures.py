@@ -122,6 +122,9 @@ def curves(results: Results, by_time: bool, outside: DataFrame | None = None) ->
             )[0]
         low, high = axes.get_ylim()
         for name, line in points[points["method"].isin(shown)].groupby("method"):
+            line = line[
+                line["seeds"] == line["seeds"].max()
+            ]  # a band of the last two seeds would hide the rest
             x = line["x"] / (seconds if by_time else 1)
             axes.fill_between(x, line["low"], line["high"], color=shown[str(name)], alpha=0.16, lw=0)
         # The interval of two seeds can be many times the range of the means, which it must not flatten.

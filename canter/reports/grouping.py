@@ -37,6 +37,7 @@ class Entry:
     config: dict[str, Any]
     settings: dict[str, str]  # by dotted key, as text
     method: str = ""
+    reached: float = 0  # the step of its last score, whatever `at` cuts off
     rows: list[dict[str, float]] = field(default_factory=list)
 
 

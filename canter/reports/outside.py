@@ -29,6 +29,7 @@ def read_curves(path: Path) -> DataFrame:
         csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True),
         dict[tuple, float](),
     )
+    spellings: dict[str, str] = {}
     for cells in reader:
         row, where = (
             dict(zip(names, map(str.strip, cells), strict=False)),
@@ -45,7 +46,8 @@ def read_curves(path: Path) -> DataFrame:
                 raise CanterError(
                     f"{where}: {name} is '{row[name]}'. Write numbers plainly, as in 100000 or 770.5."
                 )
-        key = row["method"], task_key(row["task"]), int(float(row["env_step"]))
+        method = spellings.setdefault(row["method"].casefold(), row["method"])
+        key = method, task_key(row["task"]), int(float(row["env_step"]))
         if points.setdefault(key, float(row["mean_return"])) != float(row["mean_return"]):
             raise CanterError(
                 f"{where} gives {key[0]} a second return on {key[1]} at step {key[2]}. Keep the mean."

@@ -100,6 +100,7 @@ def _read(runs: list[Entry], asked: str | None, at: int | None) -> tuple[str, st
     )
     axis = "env_step" if any(rows[-1]["env_step"] for rows in logged if rows) else "update"
     for run, rows in zip(runs, logged, strict=True):
+        run.reached = rows[-1][axis] if rows else 0
         run.rows = [
             {
                 "env_step": row["env_step"],
@@ -139,10 +140,11 @@ def _score(
     lengths = [_length(run, axis) for run in scored]
     longest = max(_length(run, axis) for run in everyone if run.task == cell[0].task)
     for run in scored:
-        short = _length(run, axis) < SAME_LENGTH * longest
+        goal = at if at is not None and run.reached < SAME_LENGTH * at else longest
+        short = _length(run, axis) < SAME_LENGTH * goal
         if short or (run.state != "finished" and at is None):
             unit = "steps" if axis == "env_step" else "updates"
-            reached = f" with {_length(run, axis):,} {unit}, against the longest run's {longest:,}" * short
+            reached = f" with {_length(run, axis):,} {unit}, short of {goal:,}" * short
             problems.append(f"seed {run.seed} {_VERBS.get(run.state, '')}{run.state}{reached}")
     mean, half, count = mean_interval(np.array([run.rows[-1]["score"] for run in scored], float))
     return {
