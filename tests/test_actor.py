@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from remote_support import BASE, Acting, Rig, wait_until
-from support import ROOT, start
+from support import REACH, ROOT, start
 
 import canter
 from canter import CanterError
@@ -51,6 +51,8 @@ def changed(sent, **parts):
         ({"agent": {"kind": "planted"}, "plugins": ["planted"]}, "plugins=\\[FILE.py\\]"),
         ({"agent": {"_target_": "planted.run"}}, "Unknown key"),
         ({"agent": {"norm": "planted"}}, "Unknown agent.norm"),
+        ({"agent": {"vision": {"trunk": "planted"}}}, "agent.vision.trunk=planted"),
+        ({"agent": {"vision": {"architecture": "{}"}}}, "agent.vision.architecture="),
         ({"operator": "planted:Person"}, "operator=planted:Person"),
     ],
 )
@@ -88,6 +90,23 @@ def test_the_suggested_arguments_say_the_same_again(sent):
     config = changed(sent, env={"kwargs": kwargs})
     asked = needing_consent(accept(config, {"env.kwargs": kwargs}))
     assert accept(config, own_settings(as_arguments(asked))).env.kwargs == kwargs
+
+
+def test_an_actor_reads_the_architecture_of_its_own_trunk():
+    cfg = settle(canter.load_config("agent=rlpd", "env=hil-pick", "agent.vision.trunk=/theirs"))
+    cfg.agent.vision.architecture = '{"model_type": "resnet"}'
+    vision = accept(json.dumps(for_actors(cfg)), {"agent.vision.trunk": "/mine"}).agent.vision
+    assert (vision.trunk, vision.architecture) == ("/mine", None)
+
+
+def test_cameras_arrive_unchanged(tmp_path):
+    settings = *REACH, "agent.obs_types=[state,pixels]", "random_episodes=0", "num_episodes=1"
+    with closing(Rig(tmp_path, *settings)) as rig, Acting(tmp_path, "env.factory=toys:Reach"):
+        rig.collect_until(lambda: rig.experience.complete)
+        (episode,), simulator = rig.experience.online.episodes(), rig.parts.env.slots.slots[0].simulator
+        for state, pixels in zip(episode["state"], episode["pixels"], strict=True):
+            simulator.env.x, simulator.raw = float(state[0]), state
+            np.testing.assert_array_equal(pixels, simulator.observe()["pixels"])
 
 
 def test_an_actor_whose_env_differs_says_how(tmp_path):
@@ -222,6 +241,17 @@ def test_a_frozen_local_actor_blocks_nobody_and_ends_with_its_learner(tmp_path):
             learner.kill()
             for child in filter(psutil.Process.is_running, children):
                 child.kill()
+
+
+def test_a_killed_local_actor_is_replaced_and_a_failed_one_ends_the_run(tmp_path):
+    with closing(Rig(tmp_path, "learner.local_actors=1")) as rig:
+        processes = rig.server.local_actors._processes
+        (first,) = processes
+        first.kill()
+        rig.collect_until(lambda: processes[0] is not first)
+        processes[0].send_signal(signal.SIGUSR1)
+        with pytest.raises(CanterError, match="A local actor ended with code"):
+            rig.collect_until(lambda: False)
 
 
 def test_kills_lose_and_repeat_nothing(tmp_path):

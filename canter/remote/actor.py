@@ -53,7 +53,8 @@ class Actor(Controller):
         spec = _agreed(own, self._join(Robot(own, self.env.max_episode_steps).dump()).spec)
         self.metronome = operate(self.env, cfg.operator, options.hz or cfg.learner.actor_hz)
         cfg.agent.device = pick_device(options.device)
-        super().__init__(build_agent(cfg.agent, spec), explore=True)
+        self.agent = build_agent(cfg.agent, spec)
+        super().__init__(self.agent, explore=True)
         self._low, self._high = np.array([own.action_low, own.action_high], np.float32)
         self.spool = Spool(options.spool / link.access.run, spec)
         cleanup.callback(self.spool.close)
@@ -88,7 +89,7 @@ class Actor(Controller):
             self.policy.load_state_dict(weights)
         if self.courier.status.uniform:
             self.remember(slots, observations)
-            return self._low + (self._high - self._low) * torch.rand(1, len(self._low)).numpy()
+            return self.agent.random_action().numpy()[None]
         return super().act(slots, observations).clip(self._low, self._high)
 
     def run(self) -> None:

@@ -36,6 +36,8 @@ class Server(grpc.GenericRpcHandler):
     def __init__(self, cfg: TrainConfig) -> None:
         """Takes the port at once, so that a clash is found before the run folder is made."""
         self.cfg, self.run_dir = cfg, Path(str(cfg.run_dir))
+        if cfg.capture_train_video:
+            raise CanterError("A learner cannot film its actors. Set capture_train_video=false.")
         host, port = split_address(cfg.learner.listen or "0", "learner.listen")
         # The loop's thread replaces these, each as a whole.
         self.spec: Spec | None = None
