@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import data_makers
 import pytest
@@ -118,12 +119,13 @@ def test_optuna_looks_for_the_highest_score():
     assert (found["best_params"], found["best_value"]) == ({"max_episode_steps": 4}, 10)
 
 
-def test_hydras_own_launcher_gives_each_job_its_own_run():
+def test_hydras_own_launcher_gives_each_job_its_own_wandb_run():
     Path("break-a").write_text("30")
-    with pytest.raises(RuntimeError, match="the toy broke"):
-        sweep(*STEERED, "+env.kwargs.role=a,b", "hydra/launcher=basic")
+    with mock.patch("canter.journal.WandB") as wandb, pytest.raises(RuntimeError, match="the toy broke"):
+        sweep(*STEERED, "+env.kwargs.role=a,b", "hydra/launcher=basic", "use_wandb=true")
     assert states() == ["failed", "finished"]
-    assert Run("sweep/0").status["id"] != Run("sweep/1").status["id"]
+    assert len({call.args[2] for call in wandb.call_args_list}) == 2
+    assert wandb.return_value.close.call_args_list == [mock.call(True), mock.call(False)]
 
 
 @pytest.mark.parametrize(

@@ -158,11 +158,8 @@ class Attempt:
         elif job.error_file.exists():
             job.mark("failed", *job.error_file.read_text().split("\n", 1))
         else:
-            hint = ", perhaps for lack of memory" * (code == -signal.SIGKILL)
-            job.mark(
-                "failed",
-                f"{f'killed by {signal.Signals(-code).name}' if code < 0 else f'exit code {code}'}{hint}",
-            )
+            cause = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
+            job.mark("failed", cause + ", perhaps for lack of memory" * (code == -signal.SIGKILL))
         status = job.status
         error = f": {status['error']}" if status["error"] else ""
         print(time.strftime("%X"), f"#{self.launch.sweep.name(job)} {status['state']}{error}", flush=True)

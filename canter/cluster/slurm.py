@@ -142,7 +142,7 @@ def _gigabytes(size: str | None) -> float:
 def _options(settings: "SlurmConfig", jobs: Sequence[Job]) -> dict[str, Any]:
     tasks = {job.plan["task"] for job in jobs}
     return {key: getattr(settings, key) for key in _PASSED_ON} | {
-        "job_name": settings.name or (tasks.pop() if len(tasks) == 1 else "canter"),
+        "job_name": settings.name or (tasks.pop() if len(tasks) == 1 and tasks != {"none"} else "canter"),
         "time": settings.timeout_min,
         "mem": None if settings.mem_gb is None else f"{settings.mem_gb}G",
         "gres": _gres(settings, jobs),

@@ -48,7 +48,7 @@ def main(arguments: list[str]) -> None:
 def _settings(previous: Launch, changes: list[str]) -> LocalConfig:
     """Those of the last launch, except that a retry waits unless it is told not to."""
     kind = SlurmConfig if previous.record["on_slurm"] else LocalConfig
-    known = [PREFIX + field.name for field in dataclasses.fields(kind)]
+    known = [PREFIX + field.name for field in dataclasses.fields(kind) if field.name != "_target_"]
     changes = [change.lstrip("+") for change in changes]
     for change in changes:
         if not change.startswith(PREFIX) or "=" not in change:
