@@ -59,7 +59,7 @@ if __name__ == "__main__":
                 30,
             ),
         }
-        for seed in sys.argv[1:] or ["1", "2"]:
+        for seed in sys.argv[1:] or ["1"]:
             for name, (settings, episodes) in methods.items():
                 results[f"{name}, seed {seed}"] = measure(
                     f"{scratch}/{name}-{seed}", [*settings, f"seed={seed}"], episodes
