@@ -77,7 +77,7 @@ class RunFolder:
             host=socket.gethostname(),
             pid=os.getpid(),
             versions={"python": platform.python_version(), **installed},
-            git_commit=_git_commit(),
+            git_commit=git_commit(),
         )
 
     def update(self, **fields: Any) -> None:
@@ -92,7 +92,7 @@ def _installed() -> list[metadata.Distribution]:
     return [found for name in _PACKAGES for found in list(metadata.distributions(name=name))[:1]]
 
 
-def _git_commit() -> str | None:
+def git_commit() -> str | None:
     """canter's own commit, where it runs from a checkout."""
     root = Path(canter.__file__).parent.parent
     if (frozen := root / "canter" / "COMMIT").exists():  # a sweep's copy

@@ -29,7 +29,7 @@ def load_config(*overrides: str) -> DictConfig:
                 cfg = hydra.compose("train", list(overrides))
         finally:
             GlobalHydra.instance().hydra = previous
-    cfg.typed_keys = typed_keys(overrides)
+    note_overrides(cfg, overrides)
     return cfg
 
 
@@ -46,8 +46,12 @@ def prepare(overrides: Sequence[str]) -> None:
             register_spellings(map(str, getattr(value, "list", [value])))
 
 
-def typed_keys(overrides: Sequence[str]) -> list[str]:
-    return [override.key_or_group for override in OverridesParser.create().parse_overrides(list(overrides))]
+def note_overrides(cfg: DictConfig, overrides: Sequence[str]) -> None:
+    """Record which keys the user typed. A typed number of episodes wins over a recipe's number of steps."""
+    cfg.typed_keys = [each.key_or_group for each in OverridesParser.create().parse_overrides(list(overrides))]
+    for stem in ("num", "random", "eval_every"):
+        if f"{stem}_episodes" in cfg.typed_keys and f"{stem}_steps" not in cfg.typed_keys:
+            cfg[f"{stem}_steps"] = None
 
 
 @contextmanager

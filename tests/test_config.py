@@ -31,6 +31,11 @@ def test_task_settings_belong_to_one_agent_and_yield_to_the_command_line():
     assert load_config("env=finger-turn_easy").agent.exploration_noise_num_steps == 150
 
 
+def test_typed_episodes_win_over_a_recipes_steps():
+    cfg = load_config("recipe=hil-pick", "num_episodes=5")
+    assert (cfg.num_steps, cfg.eval_every_steps is None) == (None, False)
+
+
 def test_top_level_keys_reach_the_agent_and_the_env():
     cfg = settle(
         load_config("compile=true", "action_repeat=4", "env.max_episode_steps=8", "agent.device=cpu")

@@ -6,7 +6,6 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -210,14 +209,14 @@ def test_inside_a_container_the_script_is_left_for_sbatch(capsys, monkeypatch):
     assert states() == ["pending"]
 
 
-def test_a_controller_that_never_answers_does_not_hold_up_the_sweep(capsys, monkeypatch):
-    Path("scontrol").write_text("#!/bin/sh\nexec sleep 600\n")
+@pytest.mark.parametrize("reply", ["exec sleep 600", "echo 'Slurmctld(primary) at head is DOWN'; exit 1"])
+def test_a_silent_controller_never_puts_the_sweep_on_the_login_node(capsys, monkeypatch, reply):
+    Path("scontrol").write_text(f"#!/bin/sh\n{reply}\n")
     Path("scontrol").chmod(0o755)
     monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
     monkeypatch.setattr("canter.cluster.slurm.PING_SECONDS", 0.2)
-    start = time.monotonic()
-    assert "1 runs on this machine" in dry_run(capsys, "device=cpu")
-    assert time.monotonic() - start < 300
+    with pytest.raises(SystemExit, match="its controller does not answer"):
+        dry_run(capsys, "device=cpu")
 
 
 @given(st.integers(1, 16), st.integers(1, 4), st.integers(1, 128), st.integers(4, 8))

@@ -32,7 +32,7 @@ class Partition:
 
 @dataclass
 class SlurmConfig(LocalConfig, SlurmQueueConf):
-    or_local: bool = option(False, "Run on this machine if no Slurm controller answers.")
+    or_local: bool = option(False, "Run on this machine where Slurm is not set up.")
     name: Any = option(None, "The name in the queue; null is the task's.")
     submitit_folder: str = option("${hydra.sweep.dir}/launches", "Holds Slurm's own logs.")
     stderr_to_stdout: bool = option(True, "Keep one Slurm log for each job.")

@@ -13,7 +13,7 @@ from typing import Any
 
 import canter
 from canter.cluster.sweep import Sweep
-from canter.folder import _git_commit
+from canter.folder import git_commit
 from canter.trackers import SOURCE_PACKAGES
 from canter.utils.errors import CanterError
 
@@ -33,7 +33,7 @@ def freeze_canter(sweep: Sweep) -> None:
         shutil.copytree(folder, sweep.code / name, dirs_exist_ok=True)
     (sweep.code / "hydra_plugins").mkdir(exist_ok=True)
     shutil.copy2(folders["canter"].parent / "hydra_plugins/canter_launcher.py", sweep.code / "hydra_plugins")
-    (sweep.code / "canter" / "COMMIT").write_text(_git_commit() or "")
+    (sweep.code / "canter" / "COMMIT").write_text(git_commit() or "")
     (sweep.code / "__main__.py").write_text("from canter.cluster.pool import main\n\nmain()\n")
 
 

@@ -15,7 +15,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from canter.buffers.dataset_config import is_hub_id
-from canter.cfgs.compose import typed_keys
+from canter.cfgs.compose import note_overrides
 from canter.cfgs.settle import changed_env, collects, settle
 from canter.cfgs.train import TrainConfig
 from canter.cluster import launching, slurm
@@ -100,7 +100,8 @@ class Planner:
                 raise CanterError("A sweep takes hydra.sweep.dir for run_dir, and `canter retry` for resume.")
             with read_write(composed), open_dict(composed):
                 del composed["hydra"]
-            composed.run_dir, composed.typed_keys = str(job.dir), typed_keys(overrides)
+            composed.run_dir = str(job.dir)
+            note_overrides(composed, overrides)
             cfg = settle(composed)
             self._check(cfg)
             check_unused(job.dir)

@@ -54,7 +54,21 @@ def _ask(*command: str, seconds: float) -> str | None:
 
 
 def answers() -> bool:
-    return " UP" in (_ask("scontrol", "ping", seconds=PING_SECONDS) or "")
+    """False only where Slurm is not set up: a silent controller must not put a sweep on a login node."""
+    try:
+        text = subprocess.run(
+            ["scontrol", "ping"], capture_output=True, text=True, timeout=PING_SECONDS
+        ).stdout
+    except FileNotFoundError:
+        return False
+    except subprocess.TimeoutExpired:
+        text = "DOWN"
+    if "DOWN" in text and " UP" not in text:
+        raise CanterError(
+            "Slurm is set up here, but its controller does not answer. Try again, or choose with "
+            "hydra/launcher=slurm or hydra/launcher=local."
+        )
+    return " UP" in text
 
 
 def queue(user: str) -> dict[tuple[str, str], tuple[str, str]] | None:

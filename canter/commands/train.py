@@ -35,11 +35,11 @@ def main(arguments: list[str]) -> None:
 
 def job(composed: DictConfig) -> float | None:
     """One run. Returns its score, which Hydra's sweepers optimise."""
-    from canter.cfgs.compose import typed_keys
+    from canter.cfgs.compose import note_overrides
     from canter.cfgs.settle import settle
 
     launch = HydraConfig.get()
-    composed.typed_keys = typed_keys(launch.overrides.task)
+    note_overrides(composed, launch.overrides.task)
     if launch.mode == RunMode.MULTIRUN or (composed.run_dir is None and launch.run.dir != "."):
         composed.run_dir = launch.runtime.output_dir
     cfg = settle(composed, launch.runtime.cwd)
