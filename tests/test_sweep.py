@@ -216,7 +216,7 @@ def test_a_silent_controller_never_puts_the_sweep_on_the_login_node(capsys, monk
     monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
     monkeypatch.setattr("canter.cluster.slurm.PING_SECONDS", 0.2)
     with pytest.raises(SystemExit, match="its controller does not answer"):
-        dry_run(capsys, "device=cpu")
+        sweep("device=cpu", "hydra.launcher.dry_run=true")
 
 
 @given(st.integers(1, 16), st.integers(1, 4), st.integers(1, 128), st.integers(4, 8))
