@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -75,6 +76,13 @@ def launch(folder, launcher, *overrides, **environment):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
 
 
+def is_running(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def assert_like_one_process(run, alone, folder):
     assert column(run, "train/lr") == column(alone, "train/lr")
     for name in ("train/loss", "train/grad_norm", "train/samples", "valid/loss", "valid/action_error"):
@@ -105,7 +113,10 @@ def test_torchrun_stops_on_one_ranks_signal_and_resumes_with_the_same_data(tmp_p
     assert (run.status["state"], run.checkpoint("last").name) == ("interrupted", "3")
     workers = (tmp_path / "pids").read_text().split()
     assert len(workers) >= 2
-    assert not any(psutil.pid_exists(int(pid)) for pid in workers)
+    deadline = time.monotonic() + 60  # helpers of torch and multiprocessing end just after their parent
+    while any(map(is_running, workers)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
     done = launch(tmp_path, "torchrun", where, "resume=true", "device=cpu")
     assert done.returncode == 0, done.stderr
     assert_like_one_process(run, imitate(tmp_path / "alone", "diffusion", *options), tmp_path)

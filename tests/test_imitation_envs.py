@@ -157,7 +157,7 @@ def test_workers_give_what_one_process_gives_and_end_with_it():
     ("factory", "kwargs", "error", "message"),
     [
         ("toys:Counting", {"fault": "raise", "fault_at": 1}, RuntimeError, "the toy broke"),
-        ("toys:Counting", {"fault": "nan", "fault_at": 1}, CanterError, "non-finite observation"),
+        ("toys:Counting", {"fault": "blind", "fault_at": 1}, CanterError, "non-finite observation"),
         ("toys:Missing", {}, CanterError, "Unknown name in env.factory"),
         ("imitation_toys:Dying", {}, CanterError, "worker process of toy died"),
     ],
