@@ -5,6 +5,7 @@ import torch
 from support import REACH, SHORT, TINY, assert_same_weights, train
 from test_agents import make, windows
 
+from canter.agents.optim import Adam
 from canter.utils.devices import has_compiler
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -13,6 +14,9 @@ NOISELESS = ["agent.num_critics=2", "agent.actor_update_freq=1"]
 
 
 def learn(agent):
+    # A shift before BatchNorm has no true gradient, and Adam would turn its rounding noise into whole steps.
+    for optimiser in (module for module in agent.modules() if isinstance(module, Adam)):
+        optimiser.eps = 1e-4
     metrics = [agent.update(windows(agent, update)) for update in range(5)]
     return metrics, agent.state_dict()
 
@@ -33,7 +37,7 @@ def test_a_recorded_update_learns_the_same(name, options, caplog, monkeypatch):
     monkeypatch.setattr(torch, "randn_like", lambda x: torch.full_like(x, 0.3))
     settings = [*NOISELESS, *options.split(), *["agent.horizon=2"] * (name == "iqrl")]
     expected = learn(make(name, *settings, "compile=false", "cuda_graphs=false"))
-    torch.testing.assert_close(learn(make(name, *settings)), expected, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(learn(make(name, *settings)), expected, rtol=1e-3, atol=2e-5)
     assert "cannot be compiled" not in caplog.text
 
 
