@@ -1,5 +1,6 @@
 """Record rollouts as a LeRobot dataset."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,13 +8,17 @@ import numpy as np
 from canter.buffers.episode import STEP_KEYS, Episode
 from canter.buffers.formats.lerobot_writer import LeRobotWriter
 from canter.envs.rollout import Step
-from canter.utils.spec import GOAL, Spec
+from canter.utils.spec import GOAL, Feature, Spec
 
 
 class Recorder:
     """Each episode is on disk, and the dataset complete, as soon as the episode ends."""
 
     def __init__(self, out: Path, spec: Spec, task: str) -> None:
+        self._texts = list(spec.instructions)  # grows, since an environment's spec has only its first one
+        if self._texts:
+            observations = {**spec.observations, "instruction": Feature((), "int64")}
+            spec = replace(spec, observations=observations, instructions=self._texts)
         self.writer = LeRobotWriter(out, spec, task)
         self._keys = [key for key in spec.observations if not key.startswith(GOAL)]
         self._open: dict[int, list[Step]] = {}
@@ -37,6 +42,10 @@ class Recorder:
             return
         seen = [*(step.observation for step in steps), steps[-1].next_observation or {}]
         observations = {key: np.stack([observation[key] for observation in seen]) for key in self._keys}
+        if self._texts and observations["instruction"].dtype.kind == "U":
+            said = observations["instruction"].tolist()
+            self._texts += [text for text in dict.fromkeys(said) if text not in self._texts]
+            observations["instruction"] = np.array([self._texts.index(text) for text in said])
         action, reward, terminated, intervened = (
             np.array([getattr(s, key) for s in steps]) for key in STEP_KEYS
         )

@@ -11,13 +11,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from imitation_support import made
 from imitation_toys import toy_agent, toy_batch
+from test_envs import Constant, make
 
 from canter.agents.act import ACTConfig
 from canter.agents.controller import Controller
 from canter.agents.diffusion import DiffusionConfig
 from canter.agents.networks.pretrained import encode_texts, fetch_pretrained
 from canter.agents.networks.vision import Keypoints, Vision, VisionConfig, jitter_colour, random_crop
+from canter.buffers.dataset import open_dataset
+from canter.buffers.dataset_config import DatasetConfig
 from canter.buffers.replay import Replay
+from canter.envs.rollout import rollout
+from canter.recording import Recorder
 
 PLANAR = {
     "obs_types": ["state", "goal.state"],
@@ -156,3 +161,15 @@ def test_an_instructions_vector_does_not_depend_on_its_neighbours():
     model = str(made(toys.text_model))
     together = encode_texts(model, ["go left", "now now now go right"])
     torch.testing.assert_close(together[:1], encode_texts(model, ["go left"]))
+
+
+def test_a_recording_keeps_each_episodes_instruction(tmp_path):
+    env = make(*toys.ENV)
+    recorder, told = Recorder(tmp_path / "out", env.task_spec, "toy"), {}
+    for step in rollout(env, Constant(env), range(6)):
+        told[step.episode.number] = str(step.observation["instruction"])
+        recorder.add(step)
+    dataset = open_dataset(DatasetConfig(path=str(tmp_path / "out")))
+    read = [dataset.spec.instructions[e.observations["instruction"][0]] for e in dataset.episodes()]
+    assert read == list(told.values())
+    assert len(set(read)) == 2
