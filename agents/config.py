@@ -26,6 +26,10 @@ class AgentConfig:
     cuda_graphs: bool = option(False, "Follows the top-level `cuda_graphs`.")
     verbose: bool = option(False, "Follows the top-level `verbose`.")
 
+    @property
+    def asks_for_pixels(self) -> bool:
+        return any(name.startswith("pixels") for name in self.obs_types or ())
+
     def check(self) -> None:
         """Raise `CanterError` for settings that are possible alone but not together."""
 

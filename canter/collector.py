@@ -33,8 +33,6 @@ class Collector(Source, Controller):
         Source.__init__(self, experience)
         Controller.__init__(self, experience.agent, explore=True)
         self.env, self.camera = env, camera
-        cfg = experience.cfg
-        self._uniform_warmup = experience.agent.uniform_warmup and not (cfg.offline_steps or cfg.checkpoint)
         self._taken: list[np.ndarray] = []
         self._to_repeat: deque[np.ndarray] = deque()
         self._filmed_after: list[int] | None = None
@@ -50,7 +48,7 @@ class Collector(Source, Controller):
         if self._to_repeat:
             self.remember(slots, observations)
             action = self._to_repeat.popleft()
-        elif self._uniform_warmup and self.experience.warming_up:
+        elif self.experience.acts_uniformly:
             self.remember(slots, observations)
             action = self.experience.agent.random_action().numpy()
         else:

@@ -47,6 +47,12 @@ class Experience:
         return self.progress.env_step < self.cfg.random_steps
 
     @property
+    def acts_uniformly(self) -> bool:
+        """A policy that has already learnt something explores better than chance, so it plays the warm-up."""
+        pretrained = self.cfg.offline_steps or self.cfg.checkpoint
+        return self.agent.uniform_warmup and self.warming_up and not pretrained
+
+    @property
     def budget(self) -> tuple[int, int, str]:
         """How much has been collected, how much is to be, and the unit."""
         if self.cfg.num_steps is None:

@@ -128,7 +128,7 @@ class Parts:
             cfg.env.adopt(seen, self.dataset.env_args and {**self.dataset.env_args, "state": state})
             pixels = any(feature.is_image for feature in seen.observations.values())
         else:
-            pixels = any(name.startswith("pixels") for name in cfg.agent.obs_types or ())
+            pixels = cfg.agent.asks_for_pixels
         env = Env(cfg.env, pixels=pixels)
         cleanup.callback(env.close)
         return env

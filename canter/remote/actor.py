@@ -47,7 +47,7 @@ class Actor(Controller):
     def __init__(self, link: Link, options: Options, stop: Callable[[], bool], cleanup: ExitStack) -> None:
         self.link, self.options, self.stop = link, options, stop
         cfg = self.cfg = accept(self._join("").config, options.settings)
-        self.env = Env(cfg.env, pixels=any(name.startswith("pixels") for name in cfg.agent.obs_types or ()))
+        self.env = Env(cfg.env, pixels=cfg.agent.asks_for_pixels)
         cleanup.callback(self.env.close)
         own = self.env.task_spec.select(cfg.agent.obs_types)
         spec = _agreed(own, self._join(Robot(own, self.env.max_episode_steps).dump()).spec)

@@ -91,8 +91,7 @@ class Learner(Source):
 
     def _publish(self) -> None:
         cfg, progress, experience, server = self.cfg, self.progress, self.experience, self.server
-        pretrained = cfg.offline_steps or cfg.checkpoint
-        server.uniform = bool(experience.agent.uniform_warmup and experience.warming_up and not pretrained)
+        server.uniform = experience.acts_uniformly
         owed = max(experience.earned_updates - progress.update, 0) * (not cfg.learner.run_freely)
         server.owed_decisions = int(owed / cfg.agent.utd_ratio)
         now, version = (
