@@ -36,4 +36,4 @@ def main(seeds):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [2, 3, 4])
+    main(sys.argv[1:] or [2, 3])

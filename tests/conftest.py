@@ -1,7 +1,9 @@
 import os
+import sys
 import tempfile
 from pathlib import Path
 
+import absl.logging
 import pytest
 from hypothesis import settings
 
@@ -13,6 +15,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 os.environ["WANDB_MODE"] = "offline"
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+
+# When Hydra sets up logging, absl's handler closes the stream that it was imported with, which would be pytest's.
+absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
