@@ -13,6 +13,6 @@ agent:
     shift: 2
 env:
   image_size: 48
-num_episodes: 32
+num_episodes: 64
 random_episodes: 8
 num_eval_episodes: 3
