@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import time
 from pathlib import Path
 
 import data_makers
@@ -114,7 +115,15 @@ def test_a_run_continues_after_preemption_and_node_failure(undisturbed):
     for process in doomed:
         process.kill()
     release(job)
-    until(lambda: states() == ["finished"])
+
+    def finished():
+        if "held" in ask("squeue", "-h", "-o", "%r"):  # Slurm can take the node's death for a failed launch
+            time.sleep(2)
+            ask("scontrol", "release", job)
+            ask("scontrol", "update", f"job={job}", "StartTime=now")
+        return states() == ["finished"]
+
+    until(finished)
     until(lambda: not ask("squeue", "-h"))
     ask("scontrol", "update", node, "state=resume")
     assert status()[0]["attempts"] == 3
