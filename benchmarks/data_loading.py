@@ -15,6 +15,7 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
+from common import record
 from data_scene import episode
 
 EPISODES, STEPS, HEIGHT, WIDTH, FPS, BATCH = 24, 100, 240, 320, 30, 64
@@ -82,17 +83,11 @@ def canter_side(root, batches, **settings):
 
 
 def main(python):
-    sys.path.insert(0, str(Path(__file__).parents[1]))
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder) / "set"
         env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": folder, "SVT_LOG": "1"}
         subprocess.run([python, __file__, "--lerobot", root], check=True, env=env)
-        result = {
-            "cores": os.cpu_count(),
-            "frames": EPISODES * STEPS,
-            "size": [HEIGHT, WIDTH],
-            "batch": BATCH,
-        }
+        result = {"frames": EPISODES * STEPS, "size": [HEIGHT, WIDTH], "batch": BATCH}
         result["lerobot"] = json.loads(root.with_suffix(".json").read_text())
         result["filling the cache, then one epoch"] = canter_side(root, BATCHES)
         result["cached"] = canter_side(root, 10 * BATCHES)
@@ -103,9 +98,8 @@ def main(python):
     result["speedup"] = {
         name: round(result[name]["windows_per_s"] / best, 1) for name in ("cached", "streamed")
     }
-    text = json.dumps(result, indent=1)
-    (Path(__file__).parent / "results/data_loading.json").write_text(text + "\n")
-    print(text)
+    record("data_loading", result)
+    print(json.dumps(result, indent=1))
 
 
 if __name__ == "__main__":

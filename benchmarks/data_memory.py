@@ -14,9 +14,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+from common import record
 from data_scene import episode
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 EPISODES, STEPS, SIDE, BATCH = 20, 150, 96, 64
 MODES = {"cached": {}, "streamed": {"cache_gb": 0, "stream_gb": 0.07, "stream_steps": BATCH}}
@@ -69,9 +68,8 @@ def main():
         for mode in MODES:
             small, large = (peak_mb(root, mode) for root in roots)
             result[mode] = {"peak_mb": [small, large], "growth_percent": round(100 * (large / small - 1), 1)}
-    text = json.dumps(result, indent=1)
-    (Path(__file__).parent / "results/data_memory.json").write_text(text + "\n")
-    print(text)
+    record("data_memory", result)
+    print(json.dumps(result, indent=1))
 
 
 if __name__ == "__main__":
