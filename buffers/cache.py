@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 from tqdm import tqdm
 
 from canter.utils.errors import CanterError
+from canter.utils.files import read_json, write_json
 
 VERSION = 1  # part of every entry's name; raise it when a reader or a stored layout changes
 IN_MEMORY_BYTES = 2**25
@@ -32,10 +33,9 @@ def progress(items: Iterable[Any], action: str, total: int | None = None) -> Ite
 
 def load_rows(path: Path, dtype: str, shape: Iterable[int]) -> np.ndarray:
     """A small file is read into memory. A large one is mapped, so that only the page cache holds it."""
-    small = path.stat().st_size <= IN_MEMORY_BYTES
-    return (np.fromfile(path, dtype) if small else np.asarray(np.memmap(path, dtype, "r"))).reshape(
-        -1, *shape
-    )
+    if path.stat().st_size <= IN_MEMORY_BYTES:
+        return np.fromfile(path, dtype).reshape(-1, *shape)
+    return np.asarray(np.memmap(path, dtype, "r")).reshape(-1, *shape)
 
 
 class Entry:
@@ -59,6 +59,14 @@ class Entry:
                 log.info("Waiting for another job to fill %s", self.folder)
                 fcntl.flock(lock, fcntl.LOCK_EX)
             yield
+
+    def json(self, name: str, compute: Callable[[], Any]) -> Any:
+        """What `compute` gave the first job that asked."""
+        path = self.folder / f"{name}.json"
+        with self.writing():
+            if not path.exists():
+                write_json(path, compute())
+        return read_json(path)
 
 
 class Cache:

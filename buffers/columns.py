@@ -27,9 +27,8 @@ def expand(text: str, keys: Iterable[str]) -> list[str]:
     name, colon, rest = text.partition(":")
     if "*" not in name:
         return [text]
-    return [
-        key + colon + rest for key in sorted(keys) if fnmatch(key, name) or fnmatch(short_name(key), name)
-    ]
+    found = [key for key in sorted(keys) if fnmatch(key, name) or fnmatch(short_name(key), name)]
+    return [key + colon + rest for key in found]
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,10 @@ def finite(values: np.ndarray, where: str) -> np.ndarray:
 
 
 def rotation_6d(values: np.ndarray, kind: str) -> np.ndarray:
-    """The first two rows of each rotation's matrix. Euler angles turn about the fixed x, y and z in turn."""
+    """The first two rows of each rotation's matrix. Euler angles turn about the fixed x, y and z in turn.
+
+    SciPy rounds differently near zero, and these bits are part of a dataset's fingerprint.
+    """
     if kind == "euler":
         (cx, cy, cz), (sx, sy, sz) = np.cos(values.T), np.sin(values.T)
         first = [cz * cy, cz * sy * sx - sz * cx, cz * sy * cx + sz * sx]

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields
@@ -13,12 +14,12 @@ import numpy as np
 from canter.buffers.cache import Cache, digest, load_rows, progress
 from canter.buffers.dataset_config import PartConfig
 from canter.buffers.formats import open_source
-from canter.buffers.formats.base import Missing, RawEpisode, check_file, reading
+from canter.buffers.formats.base import RawEpisode
+from canter.buffers.formats.files import Missing, check_file, reading
 from canter.buffers.selection import choose, hold_out
 from canter.buffers.shaping import Shaping
 from canter.buffers.stats import Moments, accumulate
 from canter.utils.errors import CanterError
-from canter.utils.files import read_json, write_json
 from canter.utils.spec import Feature
 
 MAX_FAULTS = 20  # bad episodes listed before the scan gives up
@@ -26,7 +27,7 @@ MAX_FAULTS = 20  # bad episodes listed before the scan gives up
 
 @dataclass(slots=True)
 class Span:
-    """Where an episode lies among a part's rows."""
+    """Where an episode lies among a part's rows. Its fields are part of the fingerprint."""
 
     number: int
     first: int
@@ -38,10 +39,12 @@ class Span:
 
 
 class Part:
-    def __init__(self, cfg: PartConfig, cache: Cache, keys: list[str] | None, spare: bool) -> None:
+    def __init__(
+        self, cfg: PartConfig, prefix: str, cache: Cache, keys: list[str] | None, spare: bool
+    ) -> None:
         if cfg.path is None:
             raise CanterError("There is no dataset. Set dataset.path.")
-        self.cfg = cfg
+        self.cfg, self.prefix = cfg, prefix
         self.source = source = open_source(cfg.path)
         source.allow_missing = cfg.allow_missing
         if source.root in cache.folder.parents:
@@ -56,24 +59,32 @@ class Part:
         settings = [getattr(cfg, field.name) for field in fields(PartConfig) if field.name not in ignored]
         names = [*self.shaping.vectors, *self.shaping.cameras]
         self.entry = cache.hold(cache.place("rows", self.signature, settings, names))
-        stored = self.entry.folder / "index.json"
-        with self.entry.writing():
-            if not stored.exists():
-                write_json(stored, self._scan(train, valid))
+        index = self.entry.json("index", lambda: self._scan(train, valid))
         cache.trim("rows")  # a job that decodes nothing must not evict the frames of one with a larger limit
-        index = read_json(stored)
         self.spans = [Span(**span) for span in index["spans"]]
-        self.features = {
-            key: Feature(tuple(shape), dtype) for key, (shape, dtype) in index["features"].items()
-        }
+        self.features = {key: Feature(tuple(shape), kind) for key, (shape, kind) in index["features"].items()}
         self.columns = self._load(index["features"])
         self.texts: list[str] = index["texts"]
+        self.text_ids = np.arange(len(self.texts))  # a mix renumbers them
         self.stats = index["stats"]
         self.rewarded: bool = index["rewarded"]
         self.problems: list[str] = source.problems + index["problems"]
-        self.fingerprint = digest(
-            index["content"], index["spans"], self.texts, self.shaping.cameras, self.fps
-        )
+        if cfg.state is None and (unused := ", ".join(self.shaping.unused)):
+            self.problems.append(
+                f"{source.root}: not observed, unless dataset.state or .cameras names them: {unused}."
+            )
+        cameras = self.shaping.cameras
+        self.row_bytes = sum(self.features[name].size for name in cameras)
+        self.frame_bytes = self.row_bytes * sum(span.frames for span in self.spans)
+        self.fingerprint = digest(index["content"], index["spans"], self.texts, cameras, self.fps)
+
+    def split(self, name: str) -> list[Span]:
+        """The episodes of `train` or `valid`."""
+        return [span for span in self.spans if span.valid == (name == "valid")]
+
+    def read(self, key: str, rows: np.ndarray) -> np.ndarray:
+        values = self.columns[key].take(rows, axis=0)
+        return self.text_ids[values] if key == "instruction" else values
 
     def raw(self, number: int) -> RawEpisode:
         with reading(self.source.root):
@@ -185,9 +196,8 @@ class Part:
         said = [raw.instruction] * raw.steps if isinstance(raw.instruction, str) else list(raw.instruction)
         if len(said) not in (raw.steps, raw.steps + raw.final):
             raise CanterError(f"{raw.file} has {len(said)} instructions for {raw.steps} steps.")
-        rows["instruction"] = np.array(
-            [texts.setdefault(text, len(texts)) for text in [*said, said[-1]][:count]]
-        )
+        said = [*said, said[-1]][:count]  # the last one also holds for the final observation
+        rows["instruction"] = np.array([texts.setdefault(text, len(texts)) for text in said])
         found = {key: (values.shape[1:], values.dtype.name) for key, values in rows.items()}
         if not features:
             shapes = {name: next(camera.frames(raw)).shape for name, camera in self.shaping.cameras.items()}
@@ -209,28 +219,28 @@ class Part:
         return {key: moments.summary() for key, moments in totals.items()}
 
 
+def advise(prefix: str, message: object) -> str:
+    """Messages name `dataset.x`; for a part of a mix, that setting is `dataset.mix.NAME.x`."""
+    return re.sub(r"(?<![^ ])dataset\.(?!cache_|stream_)(?=\w)", f"{prefix}.", str(message))
+
+
 def blame(faults: list[tuple[int, CanterError]]) -> CanterError:
     """One message for bad episodes, with the setting that leaves them out."""
     absent = all(isinstance(error, Missing) for _, error in faults)
     lines = [f"Episode {number}: {error}" for number, error in faults[: 1 if absent else 3]]
     numbers = ",".join(str(number) for number, _ in faults)
     if absent:
-        lines.append("To use only the complete episodes, set dataset.allow_missing=true or dataset.episodes.")
+        advice = "To use only the complete episodes, set dataset.allow_missing=true or dataset.episodes."
     elif len(faults) < MAX_FAULTS:
-        lines.append(
-            f"To leave the {len(faults)} affected episode(s) out, add [{numbers}] to dataset.exclude."
-        )
+        advice = f"To leave the {len(faults)} affected episode(s) out, add [{numbers}] to dataset.exclude."
     else:
-        lines.append(f"The check stopped after these bad episodes. Add [{numbers}] to dataset.exclude.")
-    return CanterError("\n".join(lines))
+        advice = f"The check stopped after these bad episodes. Add [{numbers}] to dataset.exclude."
+    return CanterError("\n".join([*lines, advice]))
 
 
 def _samples(path: Path, count: int = 16, size: int = 2**13) -> bytes:
     """A file's length and evenly spaced blocks of it: all of a small file, and a sample of a large one."""
     length = path.stat().st_size
+    starts = np.unique(np.linspace(0, max(length - size, 0), count).astype(int))
     with path.open("rb") as file:
-        blocks = []
-        for start in np.unique(np.linspace(0, max(length - size, 0), count).astype(int)):
-            file.seek(start)
-            blocks.append(file.read(size))
-    return b"".join([str(length).encode(), *blocks])
+        return str(length).encode() + b"".join(os.pread(file.fileno(), size, start) for start in starts)

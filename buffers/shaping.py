@@ -9,7 +9,8 @@ import numpy as np
 from canter.buffers.columns import Column, expand, find_key, finite
 from canter.buffers.dataset_config import PartConfig
 from canter.buffers.episode import STEP_KEYS
-from canter.buffers.formats.base import RawEpisode, Source, reading, short_name
+from canter.buffers.formats.base import RawEpisode, Source, short_name
+from canter.buffers.formats.files import reading
 from canter.buffers.formats.images import resize
 from canter.utils.errors import CanterError
 from canter.utils.spec import GOAL, Feature, Spec
@@ -19,6 +20,8 @@ _RESERVED = (*STEP_KEYS, "pixels", "instruction", "goal", "image", "images")
 
 @dataclass(frozen=True)
 class Camera:
+    """Its repr is part of a dataset's fingerprint."""
+
     key: str
     size: tuple[int, ...] | None
     bgr: bool
@@ -65,23 +68,22 @@ class Shaping:
             for name, texts in {**own, **cfg.vectors}.items()
             if texts
         }
-        self.actions = parse(
-            source.default_actions(columns) if cfg.actions is None else cfg.actions, "actions"
-        )
+        actions = source.default_actions(columns) if cfg.actions is None else cfg.actions
+        self.actions = parse(actions, "actions")
         if not self.actions:
             raise CanterError(f"{source.root} has no action. Set dataset.actions from: {', '.join(columns)}.")
         self.cameras = _cameras(cfg, source, example)
 
         used = {column.key for joined in [self.actions, *self.vectors.values()] for column in joined}
-        self.unused = [key for key in source.observed(columns) if key not in used]
-        # A conversion carries these along, so that a later run can still ask for them.
-        names = {short_name(key): key for key in self.unused if spare}
+        # A conversion carries unused observations along, so that a later run can still ask for them.
+        names = {short_name(key): key for key in source.observed(columns) if spare and key not in used}
         self.spare = [name for name in names if name not in (*self.vectors, *_RESERVED, "state")]
         self.vectors |= {name: [Column(names[name])] for name in self.spare}
-        self.unused = [key for key in self.unused if key not in map(names.get, self.spare)]
+        used |= {names[name] for name in self.spare}
+        self.unread = [key for key in columns if key not in used]
+        self.unused = source.observed(self.unread)
         if cfg.cameras is None:
             self.unused += sorted(example.cameras.keys() - {camera.key for camera in self.cameras.values()})
-        self.unread = [key for key in columns if key not in {*used, *map(names.get, self.spare)}]
         offered = dict.fromkeys([*self.vectors, *self.cameras, "instruction"], Feature(()))
         kept = Spec(offered, [], []).select(without_goal(keys)).observations
         self.vectors = {name: value for name, value in self.vectors.items() if name in kept}
@@ -100,14 +102,11 @@ class Shaping:
         action = np.hstack([column.read(episode)[:steps] for column in self.actions])
         rows["action"] = finite(self._rescale(action), f"{episode.file}: the rescaled action")
         for key in STEP_KEYS[1:]:
-            values = (
-                np.zeros(episode.steps) if getattr(episode, key) is None else np.ravel(getattr(episode, key))
-            )
+            where, given = f"{episode.file}: {key}", getattr(episode, key)
+            values = np.zeros(episode.steps) if given is None else np.ravel(given)
             if len(values) != episode.steps:
-                raise CanterError(
-                    f"{episode.file}: {key} has {len(values)} values for {episode.steps} steps."
-                )
-            values = finite(values[:steps], f"{episode.file}: {key}")
+                raise CanterError(f"{where} has {len(values)} values for {episode.steps} steps.")
+            values = finite(values[:steps], where)
             rows[key] = values if key == "reward" else values != 0
         if self.cfg.episode_end != "stored":
             rows["terminated"] = (np.arange(steps) == steps - 1) & (self.cfg.episode_end == "terminated")

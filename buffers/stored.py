@@ -2,13 +2,11 @@
 
 import itertools
 import threading
-from collections.abc import Sequence
 
 import numpy as np
 from tensordict import TensorDict
 
 from canter.buffers.frames import CachedFrames, Frames, in_threads
-from canter.buffers.part import Span
 from canter.buffers.windows import Draw, EpisodeBuffer, EpisodeTable
 from canter.utils.spec import Window
 
@@ -16,38 +14,32 @@ from canter.utils.spec import Window
 class StoredBuffer(EpisodeBuffer):
     """Any row can be read at any time, from memory or from the cache."""
 
-    def __init__(self, frames: Frames, spans: Sequence[Span], text_ids: np.ndarray, needs_next: bool) -> None:
-        self.frames, self.spans, self.text_ids = frames, spans, text_ids
-        self.columns = frames.part.columns
+    def __init__(self, frames: Frames, split: str, needs_next: bool) -> None:
+        self.frames, self.part, self.spans = frames, frames.part, frames.part.split(split)
         self.table = EpisodeTable()
-        for span in spans:
-            ended = span.rows > span.steps or self.columns["terminated"][span.first + span.steps - 1]
+        for span in self.spans:
+            ended = span.rows > span.steps or self.part.columns["terminated"][span.first + span.steps - 1]
             steps = span.steps - (needs_next and not ended)
             self.table.append(span.first, span.first + span.rows - 1, span.first + steps, starts=steps)
         self.counts = self.table.columns[2] - self.table.columns[0]
         self.weights = np.minimum(self.counts, frames.part.cfg.subsample_length or self.counts)
-        self._edges = np.cumsum(self.weights)
+        self._usable = np.flatnonzero(self.counts)
+        self._edges = np.cumsum(self.weights[self._usable])
 
     def read(self, key: str, rows: np.ndarray) -> np.ndarray:
-        if key not in self.columns:
-            return self._read_camera(key, rows)
-        values = self.columns[key].take(rows, axis=0)
-        return self.text_ids[values] if key == "instruction" else values
+        return self.part.read(key, rows) if key in self.part.columns else self._read_camera(key, rows)
 
     def _read_camera(self, key: str, rows: np.ndarray) -> np.ndarray:
         assert isinstance(self.frames, CachedFrames)
         return self.frames.read(key, rows)
 
     def sample(self, window: Window, draw: Draw) -> TensorDict:
-        return self._draw(window, draw, self._edges)
+        return self._draw(window, draw, self._usable, self._edges)
 
-    def _draw(
-        self, window: Window, draw: Draw, edges: np.ndarray, among: np.ndarray | None = None
-    ) -> TensorDict:
-        """Choose episodes by their cumulative weights, then a step of each."""
+    def _draw(self, window: Window, draw: Draw, among: np.ndarray, edges: np.ndarray) -> TensorDict:
+        """Choose among episodes by their cumulative weights, then a step of each."""
         rng = draw.rng()
-        episodes = np.searchsorted(edges, rng.integers(edges[-1], size=draw.size), side="right")
-        episodes = episodes if among is None else among[episodes]
+        episodes = among[np.searchsorted(edges, rng.integers(edges[-1], size=draw.size), side="right")]
         starts = self.table.columns[3, episodes] + rng.integers(self.counts[episodes])
         return self.windows(window, starts[draw.rows])
 
@@ -60,20 +52,11 @@ class StreamBuffer(StoredBuffer):
     the draw, and every episode stays in it equally long.
     """
 
-    def __init__(
-        self,
-        frames: Frames,
-        spans: Sequence[Span],
-        text_ids: np.ndarray,
-        needs_next: bool,
-        pool_rows: int,
-        pace: int,
-    ) -> None:
-        super().__init__(frames, spans, text_ids, needs_next)
+    def __init__(self, frames: Frames, split: str, needs_next: bool, pool_rows: int, pace: int) -> None:
+        super().__init__(frames, split, needs_next)
         self.pool_rows, self.pace = max(pool_rows, 1), pace
         self.pool: dict[int, dict[str, np.ndarray]] = {}
-        self._usable = np.flatnonzero(self.counts)
-        self._lengths = np.array([span.frames for span in spans])
+        self._lengths = np.array([span.frames for span in self.spans])
         self._orders: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
         self._lock = threading.Lock()
 
@@ -90,9 +73,8 @@ class StreamBuffer(StoredBuffer):
             key = (*draw.seed, epoch, rank, ranks)
             if key not in self._orders:
                 order = np.random.default_rng((*draw.seed, epoch, 1)).permutation(self._usable)
-                begins = np.minimum(
-                    np.cumsum(self._lengths[order]) - self._lengths[order], stretch * ranks - 1
-                )
+                lengths = self._lengths[order]
+                begins = np.minimum(np.cumsum(lengths) - lengths, stretch * ranks - 1)
                 mine = begins // stretch == rank
                 self._orders[key] = order[mine], epoch * stretch + begins[mine] % stretch
             order, times = orders[key] = self._orders[key]
@@ -107,14 +89,13 @@ class StreamBuffer(StoredBuffer):
         with self._lock:
             among = self.pool_at(draw)
             self.pool = {index: self.pool[index] for index in among.tolist() if index in self.pool}
-            return self._draw(window, draw, np.cumsum(self.weights[among]), among)
+            return self._draw(window, draw, among, np.cumsum(self.weights[among]))
 
     def _read_camera(self, key: str, rows: np.ndarray) -> np.ndarray:
         firsts = self.table.columns[0]
         episodes = (np.searchsorted(firsts, rows.ravel(), side="right") - 1).tolist()
         if new := sorted(set(episodes) - self.pool.keys()):
-            self.pool.update(
-                zip(new, in_threads(self.frames.episode, [self.spans[i] for i in new]), strict=True)
-            )
+            decoded = in_threads(self.frames.episode, [self.spans[index] for index in new])
+            self.pool.update(zip(new, decoded, strict=True))
         frames = [self.pool[i][key][row - firsts[i]] for i, row in zip(episodes, rows.flat, strict=True)]
         return np.stack(frames).reshape(*rows.shape, *frames[0].shape)

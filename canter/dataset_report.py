@@ -9,7 +9,7 @@ import numpy as np
 
 from canter.buffers.cache import progress
 from canter.buffers.dataset import Dataset
-from canter.buffers.formats.base import load_json
+from canter.buffers.formats.files import load_json
 from canter.buffers.frames import decode
 from canter.buffers.part import Part
 from canter.utils.errors import CanterError
@@ -105,11 +105,8 @@ def describe(summary: dict[str, Any]) -> str:
             f"{name}: {feature['dtype']} {list(feature['shape'])} from {', '.join(feature['from'])}",
         ]
         for kind, values in summary["stats"][name].items():
-            lines.append(
-                f"  {kind:<5}"
-                + "".join(f"{value:>11.4g}" for value in values[:8])
-                + " ..." * (len(values) > 8)
-            )
+            shown = "".join(f"{value:>11.4g}" for value in values[:8])
+            lines.append(f"  {kind:<5}{shown}{' ...' if len(values) > 8 else ''}")
     lines += ["", "problems:" if summary["problems"] else "problems: none found"]
     return "\n".join(lines + [f"  {problem}" for problem in summary["problems"]])
 
@@ -119,7 +116,7 @@ def save_sheet(dataset: Dataset, path: Path) -> None:
     from matplotlib.figure import Figure
 
     cameras = [key for key, feature in dataset.spec.observations.items() if feature.is_image]
-    count = min(SHEET_EPISODES, sum(not span.valid for part in dataset.parts for span in part.spans))
+    count = min(SHEET_EPISODES, dataset.count("train"))
     rows, columns = max(len(cameras), 1), SHEET_STEPS * bool(cameras)
     figure = Figure(figsize=(1.7 * columns + 5, count * (1.6 * rows + 0.3)), layout="constrained")
     panels = figure.subfigures(count, 1, squeeze=False)[:, 0]

@@ -250,6 +250,13 @@ def test_zarr_with_videos_beside_it_and_unit_range_images(tmp_path):
     np.testing.assert_array_equal(episode.observations["pixels.img"], frames(0, 3))
 
 
+def test_float_frames_that_begin_black_keep_their_scale(tmp_path, monkeypatch):
+    monkeypatch.setattr("canter.buffers.formats.images._BLOCK_BYTES", 1)
+    pictures = np.array([0, 200, 1]).repeat(32 * 48 * 3).reshape(3, 32, 48, 3)
+    zarr.open_group(make.diffusion_zarr(tmp_path, [3]), mode="a")["data/img"][:] = pictures
+    np.testing.assert_array_equal(next(load(tmp_path).episodes()).observations["pixels"], pictures)
+
+
 def test_a_hub_id_is_read_from_the_hubs_cache(tmp_path, monkeypatch):
     repository = tmp_path / "datasets--lab--cups"
     make.lerobot(repository / "snapshots" / ("a" * 40))

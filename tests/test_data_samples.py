@@ -50,3 +50,8 @@ def test_counts_and_action_sums(name, settings, split, episodes, frames, total):
 def test_first_frames(name, episode, camera, mean):
     first = next(sample(name, episodes=[episode], cameras=[camera]).episodes()).observations["pixels"][0]
     assert first.mean(axis=(0, 1) if isinstance(mean, list) else None) == pytest.approx(mean, abs=0.06)
+
+
+def test_the_fingerprint_with_a_camera_is_the_one_that_stored_runs_hold():
+    dataset = sample("lerobot30-synthetic-video", image_size=[8, 8])
+    assert dataset.fingerprint == "720d2c57ce3f7bafb4e9ccdbafe42cfd"

@@ -6,11 +6,14 @@ import data_makers as make
 import h5py
 import numpy as np
 import pytest
+import torch
 from data_makers import LENGTHS, actions, draw, frames, load, shown, states
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from imitation_support import imitate
 from scipy.spatial.transform import Rotation
 
+from canter import load_policy
 from canter.buffers.columns import Column, rotation_6d
 from canter.buffers.dataset import open_dataset
 from canter.buffers.dataset_config import DatasetConfig, PartConfig
@@ -28,6 +31,7 @@ def videos(tmp_path_factory):
 
 @quick
 @given(st.sets(st.integers(0, 3), min_size=1))
+@example(chosen={1, 3})
 def test_a_subset_gives_the_windows_of_the_whole(videos, chosen):
     window = Window(("state", "pixels", "goal.pixels"), range(-1, 4), history=2)
     whole, subset = load(videos).train, load(videos, episodes=list(chosen)).train
@@ -142,6 +146,24 @@ def test_statistics_ignore_an_outlier_in_validation(tmp_path):
     assert len(others) > 1
 
 
+def test_a_policy_acts_the_same_whatever_was_held_out_and_needs_no_dataset(tmp_path):
+    chosen = []
+    for outlier in 0, 1e6:
+        path = make.robomimic(tmp_path / "set")
+        with h5py.File(path, "a") as file:
+            file["mask/valid"] = [b"demo_2"]
+            for key in "actions", "obs/robot0_eef_pos":
+                file[f"data/demo_2/{key}"][0] += outlier
+        run = imitate(
+            tmp_path / str(outlier), "act", "env=none", f"dataset.path={path}", "dataset.cameras=[]"
+        )
+        shutil.rmtree(path.parent)
+        torch.manual_seed(0)
+        chosen.append(load_policy(run.dir, "last")({"state": states(1, 1)[0]}))
+    np.testing.assert_array_equal(*chosen)
+    assert 0 < chosen[0][0] < 400
+
+
 def test_random_frames_have_the_deviation_of_a_uniform_distribution(tmp_path):
     with h5py.File(make.aloha(tmp_path / "set", [20]) / "episode_0.hdf5", "a") as file:
         file["observations/images/top"][:] = np.random.default_rng(0).integers(256, size=frames(0, 20).shape)
@@ -174,6 +196,30 @@ def test_a_mix_of_formats_by_weight(videos, tmp_path):
         open_dataset(DatasetConfig(str(videos), mix={"other": other}))
     with pytest.raises(CanterError, match=r"in dataset\.mix\.other\.state 'joints'"):
         open_dataset(DatasetConfig(mix={"other": PartConfig(str(videos), state=["joints"])}))
+
+
+def test_advice_on_a_part_of_a_mix_names_its_own_settings(videos, tmp_path):
+    def mixed(path, needs_next=False, **settings):
+        return open_dataset(
+            DatasetConfig(str(videos), mix={"lab": PartConfig(str(path))}, **settings), needs_next
+        )
+
+    root = make.lerobot(tmp_path / "set", "v2.1")
+    assert "unless dataset.mix.lab.state or" in mixed(root).problems[-1]
+    make.write_video(next(root.rglob("episode_000001.mp4")), frames(1, 2))
+    for cache_gb in 0, 1:  # streamed and cached
+        with pytest.raises(CanterError, match=r"add \[1\] to dataset\.mix\.lab\.exclude"):
+            mixed(root, cache_gb=cache_gb)
+    with pytest.raises(CanterError, match=r"no rewards.*Check dataset\.mix\.lab\.path"):
+        mixed(make.aloha(tmp_path / "aloha"), needs_next=True)
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(CanterError, match=r"Minari dataset\. Check dataset\.mix\.lab\.path"):
+        mixed(tmp_path / "empty")
+
+
+def test_the_fingerprint_is_the_one_that_stored_runs_hold(tmp_path):
+    shaping = {"cameras": [], "actions": ["action/cartesian_position:3:6:euler"], "valid_fraction": 0.25}
+    assert load(make.droid_hdf5(tmp_path), **shaping).fingerprint == "a977a326d62afbf3b4f4e803076afb89"
 
 
 def test_the_fingerprint_follows_data_and_shaping_but_not_the_place(videos, tmp_path):

@@ -3,6 +3,7 @@
 import json
 
 import data_makers as make
+import h5py
 import numpy as np
 import pytest
 import support
@@ -126,6 +127,27 @@ def test_conversion_keeps_splits_and_spare_columns_and_names_the_rest(tmp_path, 
     main(["convert", str(make.robomimic(tmp_path / "c")), str(tmp_path / "d"), "--cameras", "none"])
     assert "names them: action_dict/gripper, states" in capsys.readouterr().out
     assert next(load(tmp_path / "d", state=["object"]).episodes()).observations["state"][0].tolist() == [9, 9]
+
+
+def test_converting_a_mix_names_what_each_part_leaves_behind(tmp_path, capsys):
+    first, second = make.aloha(tmp_path / "a"), make.robomimic(tmp_path / "b")
+    mix = ["dataset.state=[qpos]", f"+dataset.mix={{lab:{{path:{second}}}}}", "dataset.mix.lab.weight=2"]
+    main(["convert", str(first), str(tmp_path / "out"), *mix])
+    assert "dataset.mix.lab.vectors names them: action_dict/gripper, obs/object" in capsys.readouterr().out
+
+
+def test_written_statistics_are_those_of_one_pass_over_all_episodes(tmp_path):
+    root = make.aloha(tmp_path / "in")
+    for path in root.iterdir():
+        with h5py.File(path, "a") as file:
+            camera = file["observations/images/top"]
+            camera[:] = np.random.default_rng(len(camera)).integers(256, size=camera.shape)
+    main(["convert", str(root), str(tmp_path / "out")])
+    stats = json.loads((tmp_path / "out/meta/stats.json").read_text())
+    pixels = np.concatenate([episode.observations["pixels"] for episode in load(root).episodes()]) / 255
+    assert np.ravel(stats["observation.image"]["std"]) == pytest.approx(pixels.std((0, 1, 2)), rel=1e-9)
+    acted = np.concatenate([actions(e, steps) for e, steps in enumerate(LENGTHS)]).astype(np.float64)
+    assert stats["action"]["std"] == pytest.approx(acted.std(0), rel=1e-12)
 
 
 def test_a_failed_conversion_leaves_nothing(tmp_path):

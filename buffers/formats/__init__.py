@@ -5,9 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from canter.buffers.dataset_config import is_hub_id
-from canter.buffers.formats.base import Source, files_in, reading
+from canter.buffers.formats.base import Source
 from canter.buffers.formats.diffusion_zarr import DiffusionZarr
 from canter.buffers.formats.episode_files import Aloha, Droid
+from canter.buffers.formats.files import files_in, reading
 from canter.buffers.formats.hdf5 import open_hdf5
 from canter.buffers.formats.lerobot import LeRobot
 from canter.buffers.formats.minari import Minari

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from canter.buffers.formats.images import array_frames, decode_picture
+from canter.buffers.formats.images import DROP_CAMERA, array_frames, decode_picture
 from canter.utils.errors import CanterError, require
 
 
@@ -41,5 +41,5 @@ def pictures(column: Any, where: str, shape: Sequence[int] = ()) -> Iterator[np.
         data = cell.as_py()
         data = data["bytes"] if isinstance(data, dict) else data
         if not isinstance(data, bytes):
-            raise CanterError(f"{where} does not hold its pictures. Set dataset.cameras without it.")
+            raise CanterError(f"{where} does not hold its pictures. {DROP_CAMERA}")
         yield decode_picture(data)

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from canter.buffers.formats.base import RawEpisode, Source, files_in, reading
+from canter.buffers.formats.base import RawEpisode, Source
+from canter.buffers.formats.files import files_in, reading
 from canter.buffers.formats.images import array_frames, is_camera, video_frames
 from canter.utils.errors import CanterError, require
 
@@ -72,19 +73,16 @@ class DiffusionZarr(Source):
         return video_frames(path, times - times[0])
 
     def _frames(self, array: Any, start: int, stop: int) -> Iterator[np.ndarray]:
-        self._check(array, start, stop)
-        return array_frames(array, start, stop)
+        return array_frames(self._checked(array, start, stop), start, stop)
 
     def _rows(self, array: Any, start: int, stop: int) -> np.ndarray:
-        self._check(array, start, stop)
-        return array[start:stop]
+        return self._checked(array, start, stop)[start:stop]
 
-    def _check(self, array: Any, start: int, stop: int) -> None:
-        if array.shape[0] != self.ends[-1]:
-            raise CanterError(
-                f"{self.root / array.path} has {array.shape[0]} rows for {self.ends[-1]} steps."
-            )
+    def _checked(self, array: Any, start: int, stop: int) -> Any:
+        if (rows := array.shape[0]) != self.ends[-1]:
+            raise CanterError(f"{self.root / array.path} has {rows} rows for {self.ends[-1]} steps.")
         self._check_chunks(array, start, stop)
+        return array
 
     def _check_chunks(self, array: Any, start: int, stop: int) -> None:
         """Without a word, zarr reads an absent chunk as its fill value and Blosc reads past a cut-off one."""

@@ -1,5 +1,6 @@
 """HDF5 with one episode per file: ALOHA and DROID."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -7,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from canter.buffers.formats.base import RawEpisode, Source, number_by_name, reading, succeeded
+from canter.buffers.formats.base import RawEpisode, Source, number_by_name, succeeded
+from canter.buffers.formats.files import reading
 from canter.buffers.formats.hdf5 import add_arrays, arrays_in, open_hdf5, text
 from canter.buffers.formats.images import array_frames
+
+_DROID_STATE = ("cartesian_position", "gripper_position", "joint_positions")
 
 
 class EpisodeFiles(Source):
@@ -19,30 +23,31 @@ class EpisodeFiles(Source):
         self.paths = number_by_name(files)
         self.numbers = sorted(self.paths)
 
+    def read(self, number: int) -> RawEpisode:
+        with reading(path := self.paths[number]):
+            return self._episode(path, open_hdf5(path))
+
+    @abstractmethod
+    def _episode(self, path: Path, file: Any) -> RawEpisode: ...
+
 
 class Aloha(EpisodeFiles):
     format = "aloha"
     fps = 50.0
     observation_prefix = "observations/"
+    state_keys = ("observations/qpos",)
+    action_keys = ("action", "base_action")
 
-    def read(self, number: int) -> RawEpisode:
-        path = self.paths[number]
-        with reading(path):
-            arrays = arrays_in(open_hdf5(path))
-            arrays.pop("compress_len", None)  # a JPEG marks its own end, so the padding after it is harmless
-            episode = RawEpisode(path, len(arrays["action"]))
+    def _episode(self, path: Path, file: Any) -> RawEpisode:
+        arrays = arrays_in(file)
+        arrays.pop("compress_len", None)  # a JPEG marks its own end, so the padding after it is harmless
+        episode = RawEpisode(path, len(arrays["action"]))
         add_arrays(episode, arrays)
         for key, array in arrays.items():
             if key.startswith("observations/images/") and array.ndim < 3:
                 episode.columns.pop(key, None)
                 episode.cameras[key] = partial(_opencv_frames, array)
         return episode
-
-    def default_state(self, columns: Iterable[str]) -> list[str]:
-        return [key for key in columns if key == "observations/qpos"]
-
-    def default_actions(self, columns: Iterable[str]) -> list[str]:
-        return [key for key in ("action", "base_action") if key in columns]
 
 
 def _opencv_frames(array: Any) -> Iterator[np.ndarray]:
@@ -53,45 +58,28 @@ def _opencv_frames(array: Any) -> Iterator[np.ndarray]:
 class Droid(EpisodeFiles):
     format = "droid"
     fps = 15.0
+    observation_prefix = "observation/robot_state/"
+    state_keys = tuple(f"observation/robot_state/{name}" for name in _DROID_STATE)
 
     def __init__(self, root: Path, files: list[Path]) -> None:
         # DROID's converter puts trajectory_im128.h5 beside trajectory.h5: the same episode, with its cameras.
         converted = {path.parent: path for path in files if path.name.startswith("trajectory_im")}
-        chosen = (
-            converted.get(path.parent, path) if path.name.startswith("trajectory") else path for path in files
-        )
+        chosen = (converted.get(p.parent, p) if p.name.startswith("trajectory") else p for p in files)
         super().__init__(root, list(dict.fromkeys(chosen)))
 
-    def read(self, number: int) -> RawEpisode:
-        path = self.paths[number]
-        with reading(path):
-            file = open_hdf5(path)
-            arrays = arrays_in(file)
-            episode = RawEpisode(path, len(arrays["action/cartesian_position"]))
-            add_arrays(episode, arrays)
-            if "success" in file.attrs:
-                episode.success = bool(file.attrs["success"])
-            else:
-                episode.success = succeeded(path.as_posix())
-            said = arrays.get("observation/lang_fixed/language_raw")
-            episode.instruction = "" if said is None else text(np.ravel(said[0])[0])
-            if not np.all(arrays.get("observation/controller_info/movement_enabled", True)):
-                episode.problems.append(
-                    "have steps at which the operator had paused the robot; they are kept"
-                )
+    def _episode(self, path: Path, file: Any) -> RawEpisode:
+        arrays = arrays_in(file)
+        episode = RawEpisode(path, len(arrays["action/cartesian_position"]))
+        add_arrays(episode, arrays)
+        episode.success = bool(file.attrs["success"]) if "success" in file.attrs else succeeded(str(path))
+        said = arrays.get("observation/lang_fixed/language_raw")
+        episode.instruction = "" if said is None else text(np.ravel(said[0])[0])
+        if not np.all(arrays.get("observation/controller_info/movement_enabled", True)):
+            episode.problems.append("have steps at which the operator had paused the robot; they are kept")
         if not episode.cameras and path.with_name("recordings").exists():
             episode.problems.append("keep their cameras in recordings/, which is not read")
         return episode
 
-    def observed(self, columns: Iterable[str]) -> list[str]:
-        return sorted(key for key in columns if key.startswith("observation/robot_state/"))
-
-    def default_state(self, columns: Iterable[str]) -> list[str]:
-        wanted = (
-            f"observation/robot_state/{name}"
-            for name in ("cartesian_position", "gripper_position", "joint_positions")
-        )
-        return [key for key in wanted if key in columns]
-
     def default_actions(self, columns: Iterable[str]) -> list[str]:
+        """Both are required, so that the gripper is never dropped unnoticed."""
         return ["action/cartesian_position", "action/gripper_position"]

@@ -5,29 +5,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from canter.buffers.formats.base import RawEpisode, check_file, reading
+from canter.buffers.formats.base import RawEpisode
+from canter.buffers.formats.files import reading
 from canter.buffers.formats.images import array_frames, is_camera
 from canter.utils.errors import require
+
+Arrays = dict[str, Any]
 
 
 def open_hdf5(path: Path) -> Any:
     """The file stays open while any of its arrays is referred to."""
     h5py = require("h5py", "data")
-    check_file(path)
     with reading(path):
         return h5py.File(path, "r", locking=False)  # many cluster file systems refuse HDF5's locks
 
 
-def arrays_in(group: Any) -> dict[str, Any]:
+def arrays_in(group: Any) -> Arrays:
     """Every array below `group`, by its path."""
-    arrays: dict[str, Any] = {}
+    arrays: Arrays = {}
     group.visititems(lambda key, item: arrays.update({key: item}) if getattr(item, "shape", None) else None)
     return arrays
 
 
-def add_arrays(
-    episode: RawEpisode, arrays: dict[str, Any], encoded: Collection[str] = (), start: int = 0
-) -> None:
+def add_arrays(episode: RawEpisode, arrays: Arrays, encoded: Collection[str] = (), start: int = 0) -> None:
     """Offer the rows from `start` on as columns and cameras. Those in `encoded` may hold JPEGs."""
     for key, array in arrays.items():
         if is_camera(array.shape[1:], array.dtype) or key in encoded:

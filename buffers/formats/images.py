@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from canter.buffers.formats.base import reading
+from canter.buffers.formats.files import reading
 from canter.utils.errors import CanterError, require
 
 _BLOCK_BYTES = 2**26
+DROP_CAMERA = "Set dataset.cameras without it."
 
 
 def is_camera(shape: Sequence[int], dtype: Any) -> bool:
@@ -24,13 +25,10 @@ def is_camera(shape: Sequence[int], dtype: Any) -> bool:
 
 
 def decode_picture(data: Any) -> np.ndarray:
-    picture = require("PIL.Image", "data").open(
-        io.BytesIO(bytes(data)), formats=["PNG", "JPEG", "WEBP", "BMP"]
-    )
+    pillow = require("PIL.Image", "data")
+    picture = pillow.open(io.BytesIO(bytes(data)), formats=["PNG", "JPEG", "WEBP", "BMP"])
     if picture.mode.startswith(("I", "F")):
-        raise CanterError(
-            "A camera holds depth maps, which are not supported. Set dataset.cameras without it."
-        )
+        raise CanterError(f"A camera holds depth maps, which are not supported. {DROP_CAMERA}")
     return np.asarray(picture.convert("RGB"))
 
 
@@ -38,7 +36,7 @@ def array_frames(array: Any, start: int = 0, stop: int | None = None) -> Iterato
     """Rows of an array that may be on disk: pixels in either axis order, or one encoded picture each."""
     stop = array.shape[0] if stop is None else stop
     block = max(1, _BLOCK_BYTES // (int(np.prod(array.shape[1:])) * array.dtype.itemsize))
-    scale = None
+    scale = 255  # floats span 0..1, until one proves to be larger
     for low in range(start, stop, block):
         rows = array[low : min(low + block, stop)]
         if rows.ndim < 3:
@@ -47,10 +45,8 @@ def array_frames(array: Any, start: int = 0, stop: int | None = None) -> Iterato
         rows = rows[..., None] if rows.ndim == 3 else rows
         if rows.dtype != np.uint8:
             if not 0 <= rows.min() <= rows.max() <= 255:
-                raise CanterError(
-                    "A camera has NaN, or values outside 0..255. Set dataset.cameras without it."
-                )
-            scale = scale or (255 if rows.max() <= 1 else 1)
+                raise CanterError(f"A camera has NaN, or values outside 0..255. {DROP_CAMERA}")
+            scale = scale if rows.max() <= 1 else 1
             rows = np.rint(rows * scale).astype(np.uint8)
         if rows.shape[3] > 4:
             rows = np.moveaxis(rows, 1, 3)

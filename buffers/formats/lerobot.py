@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from itertools import chain
 from pathlib import Path
@@ -10,15 +11,8 @@ from typing import Any
 import numpy as np
 
 from canter.buffers.formats.arrow import is_numeric, pictures, to_numpy
-from canter.buffers.formats.base import (
-    VALID_NAMES,
-    RawEpisode,
-    Source,
-    check_file,
-    files_in,
-    load_json,
-    reading,
-)
+from canter.buffers.formats.base import VALID_NAMES, RawEpisode, Source
+from canter.buffers.formats.files import files_in, load_json, reading
 from canter.buffers.formats.images import video_frames
 from canter.utils.errors import CanterError, require
 
@@ -38,27 +32,18 @@ class LeRobot(Source):
         self._footer = lru_cache(8)(self.parquet.read_metadata)
         self._ranges = cache(self._find_ranges)
         self._recent: dict[Any, Any] = {}  # each column's last row groups, which episodes may share
-        self.info = load_json(root / "meta/info.json")
-        with reading(root / "meta/info.json"):
+        self.info = load_json(path := root / "meta/info.json")
+        with reading(path):
             version = str(self.info["codebase_version"]).lower().removeprefix("v")
-            self.format, self.packed, self.video_fps = (
-                f"lerobot-v{version}",
-                version[:1] == "3",
-                float(self.info["fps"]),
-            )
-            if (
-                version[:1] not in ("2", "3")
-                or not 0 < self.video_fps < np.inf
-                or self.info.get("storage_format")
-            ):
-                raise CanterError(
-                    f"{root / 'meta/info.json'} is not LeRobot v2 or v3 in parquet, with a positive fps."
-                )
-            self.fps = self.video_fps
+            self.format, self.packed = f"lerobot-v{version}", version[:1] == "3"
+            self.fps = self.video_fps = float(self.info["fps"])
+            if version[:1] not in ("2", "3") or not 0 < self.fps < np.inf or self.info.get("storage_format"):
+                raise CanterError(f"{path} is not LeRobot v2 or v3 in parquet, with a positive fps.")
             self.cameras = self._cameras()
         self._read_lists()
         self._read_splits()
-        self.own = self._read_own()
+        if (root / "meta/canter.json").exists():
+            self._read_own(root / "meta/canter.json")
 
     def _cameras(self) -> dict[str, str]:
         cameras = {}
@@ -77,7 +62,7 @@ class LeRobot(Source):
         meta = self.root / "meta"
         paths = files_in(meta / name, "*.parquet") or list(meta.glob(f"{name}.parquet"))
         if not paths and (meta / f"{name}.jsonl").exists():
-            return load_json(meta / f"{name}.jsonl", lines=True)
+            return load_json(meta / f"{name}.jsonl")
         rows = []
         for path in paths:
             with reading(path), self.parquet.ParquetFile(path) as file:
@@ -96,9 +81,10 @@ class LeRobot(Source):
         if not rows or len(rows) > len(self.episodes):
             raise CanterError(f"{self.root / 'meta'} lists {'an episode twice' if rows else 'no episodes'}.")
         self.numbers = sorted(self.episodes)
-        if (total := self.info.get("total_episodes", len(rows))) != len(rows):
+        listed = len(rows)
+        if (total := self.info.get("total_episodes", listed)) != listed:
             self.problems.append(
-                f"{self.root}: info.json counts {total} episodes; the {len(rows)} listed are used."
+                f"{self.root}: info.json counts {total} episodes; the {listed} listed are used."
             )
         if not self.packed and (extra := len(self._data_files) - len(rows)) > 0:
             self.problems.append(f"{self.root}: {extra} data file(s) are not listed in meta/episodes.jsonl.")
@@ -112,22 +98,17 @@ class LeRobot(Source):
             low, high = map(int, text.split(":"))
             self.splits[name] = [number for number in self.numbers if low <= number < high]
 
-    def _read_own(self) -> bool:
-        path = self.root / "meta/canter.json"
-        if not path.exists():
-            return False
+    def _read_own(self, path: Path) -> None:
         own = load_json(path)
         if own["version"] != OWN_VERSION:
             raise CanterError(f"{path} has version {own['version']}, not {OWN_VERSION}. Upgrade canter.")
         self.names, self.instructions = own["observations"], own["instructions"]
         self.fps, self.env_args = own["fps"], own["env_args"]
-        return True
 
     def _path(self, template: str, number: int, pointers: str, **fields: Any) -> Path:
-        row, chunk = self.episodes[number], number // int(self.info.get("chunks_size") or 1000)
-        chunk, file = (
-            int(row.get(f"{pointers}/{n}_index", usual)) for n, usual in (("chunk", chunk), ("file", number))
-        )
+        row, usual = self.episodes[number], number // int(self.info.get("chunks_size") or 1000)
+        chunk = int(row.get(f"{pointers}/chunk_index", usual))
+        file = int(row.get(f"{pointers}/file_index", number))
         fields |= dict.fromkeys(["episode_chunk", "chunk_index"], chunk)
         fields |= dict.fromkeys(["episode_file", "file_index"], file) | {"episode_index": number}
         field = re.compile(r"\{(\w+)(?::0(\d)d)?\}")
@@ -140,19 +121,14 @@ class LeRobot(Source):
         path = self._path("video_path", number, f"videos/{key}", video_key=key)
         return path, round(start * self.video_fps), start
 
-    def _find_ranges(self, path: Path) -> dict[int, range] | CanterError:
-        try:
-            with reading(path), self.parquet.ParquetFile(path) as file:
-                column = file.read(["episode_index"], use_threads=False)["episode_index"].to_numpy()
-        except CanterError as error:
-            return error
-        numbers, firsts, counts = (values.tolist() for values in np.unique(column, True, False, True))
+    def _find_ranges(self, path: Path) -> dict[int, range]:
+        """The rows of each episode in a file."""
+        with reading(path), self.parquet.ParquetFile(path) as file:
+            column = file.read(["episode_index"], use_threads=False)["episode_index"].to_numpy()
+        numbers, firsts, counts = np.unique(column, return_index=True, return_counts=True)
         if np.count_nonzero(np.diff(column)) >= max(len(numbers), 1):
-            return CanterError(f"{path} interleaves the rows of different episodes.")
-        return {
-            int(n): range(first, first + count)
-            for n, first, count in zip(numbers, firsts, counts, strict=True)
-        }
+            raise CanterError(f"{path} interleaves the rows of different episodes.")
+        return dict(zip(map(int, numbers), map(range, firsts, firsts + counts), strict=True))
 
     def _locate(self, number: int) -> tuple[Path, range]:
         stated = self._path("data_path", number, "data")
@@ -160,12 +136,11 @@ class LeRobot(Source):
             with reading(stated):
                 return stated, range(self._footer(stated).num_rows)
         for path in chain([stated], self._data_files):
-            if isinstance(ranges := self._ranges(path), dict) and number in ranges:
-                return path, ranges[number]
-        check_file(stated)
-        raise CanterError(
-            error if isinstance(error := self._ranges(stated), CanterError) else f"{stated} lacks it."
-        )
+            with suppress(CanterError):
+                if number in (ranges := self._ranges(path)):
+                    return path, ranges[number]
+        self._ranges(stated)  # raises if that file is the cause
+        raise CanterError(f"{stated} lacks it.")
 
     def _cells(self, path: Path, rows: range, key: str) -> Any:
         with reading(path):
@@ -192,37 +167,33 @@ class LeRobot(Source):
         for field in schema:
             if is_numeric(field.type) and field.name not in self.cameras:
                 episode.columns[field.name] = partial(self._numbers, path, rows, field.name)
+        timestamps = episode.columns.get("timestamp")
         for key, kind in self.cameras.items():
             if key in schema.names and kind == "image":
                 episode.cameras[key] = partial(self._pictures, path, rows, key)
             elif kind == "video":
                 episode.videos[key] = self._video(key, number)[0]
-                episode.cameras[key] = partial(
-                    self._frames, key, number, episode.columns.get("timestamp"), len(rows)
-                )
+                episode.cameras[key] = partial(self._frames, key, number, timestamps, len(rows))
             else:
                 episode.problems.append(f"have no column for the camera {key}, which info.json declares")
         self._annotate(episode, listed)
-        if self.own:
+        if self.names is not None:
             self._add_final(episode, number)
         return episode
 
     def _annotate(self, episode: RawEpisode, listed: dict[str, Any]) -> None:
-        def first(*keys: str) -> np.ndarray | None:
-            return next((episode.columns[key]().reshape(-1) for key in keys if key in episode.columns), None)
-
-        if (order := first("frame_index")) is not None and (np.diff(order) != 1).any():
+        if (order := episode.flat("frame_index")) is not None and (np.diff(order) != 1).any():
             if (np.diff(order) < 1).any():
                 raise CanterError(f"{episode.file}: frame_index does not rise, so the rows are out of order.")
             episode.problems.append("skip values of frame_index, so some steps may be missing")
-        episode.reward = first("next.reward", "reward")
-        episode.intervened = first(INTERVENED)
-        if (done := first("next.terminated", "is_terminal", "next.done", "done")) is not None:
-            cut = first("next.truncated")
+        episode.reward = episode.flat("next.reward", "reward")
+        episode.intervened = episode.flat(INTERVENED)
+        if (done := episode.flat("next.terminated", "is_terminal", "next.done", "done")) is not None:
+            cut = episode.flat("next.truncated")
             episode.terminated = done if cut is None else np.logical_and(done, cut == 0)
-        if (success := first("next.success", "is_episode_successful")) is not None:
+        if (success := episode.flat("next.success", "is_episode_successful")) is not None:
             episode.success = bool(success.any())
-        if (indices := first("task_index")) is not None and self.tasks:
+        if (indices := episode.flat("task_index")) is not None and self.tasks:
             if absent := set(indices.tolist()) - self.tasks.keys():
                 raise CanterError(f"{episode.file} has task_index {min(absent)}, which meta/tasks lacks.")
             episode.instruction = [self.tasks[index] for index in indices.tolist()]
@@ -248,16 +219,13 @@ class LeRobot(Source):
         path = self.root / "meta/final" / episode.file.relative_to(self.root / "data")
         if not path.exists():  # another tool appended this episode
             return
-        if isinstance(ranges := self._ranges(path), CanterError):
-            raise CanterError(ranges)
-        rows = ranges.get(number)
+        rows = self._ranges(path).get(number)
         if rows is None or self._numbers(path, rows, "length")[0] != episode.steps:
             raise CanterError(f"{path} no longer matches the episodes. Delete {self.root / 'meta/final'}.")
         episode.success = self._cells(path, rows, "success")[0].as_py()
         if self._numbers(path, rows, "known")[0]:
-            observed = [
-                key for key in self._footer(path).schema.to_arrow_schema().names if key.startswith("obs")
-            ]
+            schema = self._footer(path).schema.to_arrow_schema()
+            observed = [key for key in schema.names if key.startswith("obs")]
             after = RawEpisode(path, 1, {key: partial(self._numbers, path, rows, key) for key in observed})
             after.cameras = {key: partial(self._pictures, path, rows, key) for key in observed}
             episode.append_final(after)

@@ -1,7 +1,7 @@
 """Write LeRobot v3.0. After each `commit` the folder is a complete dataset."""
 
 import io
-import os
+from collections import defaultdict
 from collections.abc import Collection
 from fractions import Fraction
 from pathlib import Path
@@ -62,16 +62,9 @@ class LeRobotWriter:
         self._features: dict[str, Any] = {}
         self._totals: dict[str, Moments] = {}
         self._listed: list[dict[str, Any]] = []  # the episodes since the last commit
-        self._tables: dict[Path, Any] = {}  # and their open files
-        self._encoders: dict[Path, Any] = {}
-
-    def _place(self) -> dict[str, int]:
-        return dict(zip(("chunk_index", "file_index"), divmod(self.files, FILES_PER_CHUNK), strict=True))
-
-    def _path(self, folder: str, suffix: str) -> Path:
-        path = self.out / folder / (PLACE.format(**self._place()) + suffix)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path
+        self._tables: dict[str, Any] = {}  # their open files, by folder
+        self._encoders: dict[str, Any] = {}
+        self._contents: dict[str, io.BytesIO] = defaultdict(io.BytesIO)  # and what those hold so far
 
     def add(self, episode: Episode, split: str = "train") -> None:
         """Append an episode. All those of one split must come together."""
@@ -100,9 +93,8 @@ class LeRobotWriter:
             "task_index": np.array([self.tasks.setdefault(text, len(self.tasks)) for text in said]),
         }
         self._features = {name: self._feature(name, rows) for name, rows in columns.items()}
-        self._append(
-            "data", {name: self._cells(rows) for name, rows in columns.items() if name not in self.videos}
-        )
+        stored = {name: self._cells(rows) for name, rows in columns.items() if name not in self.videos}
+        self._append("data", stored)
         known = all(len(rows) > steps for rows in observed.values())
         final = {"episode_index": [self.episodes], "length": [steps], "known": [known]}
         final |= {"success": self.arrow.array([episode.success], self.arrow.bool_())}
@@ -111,7 +103,7 @@ class LeRobotWriter:
         self.splits.setdefault(split, []).append(self.episodes)
         self.episodes += 1
         self.frames += steps
-        if max(_partial(path).stat().st_size for path in [*self._tables, *self._encoders]) > FILE_MB * 2**20:
+        if max(content.tell() for content in self._contents.values()) > FILE_MB * 2**20:
             self.commit()
 
     def _feature(self, name: str, rows: np.ndarray) -> dict[str, Any]:
@@ -133,20 +125,21 @@ class LeRobotWriter:
 
     def _append(self, folder: str, columns: dict[str, Any]) -> None:
         """One row group per episode, so that a reader never decodes more than it wants."""
-        table, path = self.arrow.table(columns), self._path(folder, ".parquet")
-        if path not in self._tables:
-            self._tables[path] = self.parquet.ParquetWriter(_partial(path), table.schema)
-        self._tables[path].write_table(table, row_group_size=len(table))
+        table = self.arrow.table(columns)
+        if folder not in self._tables:
+            self._tables[folder] = self.parquet.ParquetWriter(self._contents[folder], table.schema)
+        self._tables[folder].write_table(table, row_group_size=len(table))
 
     def _list(self, columns: dict[str, np.ndarray], tasks: list[str]) -> None:
         steps = len(columns["action"])
         row: dict[str, Any] = {"episode_index": self.episodes, "tasks": tasks, "length": steps}
         row |= {"dataset_from_index": self.frames, "dataset_to_index": self.frames + steps}
+        chunk, file = divmod(self.files, FILES_PER_CHUNK)
         for folder in "data", "meta/episodes", *(f"videos/{name}" for name in self.videos):
-            row |= {f"{folder}/{key}": value for key, value in self._place().items()}
+            row |= {f"{folder}/chunk_index": chunk, f"{folder}/file_index": file}
         start = sum(listed["length"] for listed in self._listed)
         for name in self.videos:
-            self._encode(name, columns[name], start)
+            self._encode(f"videos/{name}", columns[name], start)
             row[f"videos/{name}/from_timestamp"] = start / self.fps
             row[f"videos/{name}/to_timestamp"] = (start + steps) / self.fps
         for name, rows in columns.items():
@@ -159,17 +152,15 @@ class LeRobotWriter:
         stats = {key: np.reshape(values, shape).tolist() for key, values in moments.summary().items()}
         return stats | {"count": [moments.weight]}
 
-    def _encode(self, name: str, frames: np.ndarray, start: int) -> None:
+    def _encode(self, folder: str, frames: np.ndarray, start: int) -> None:
         import av
 
-        path = self._path(f"videos/{name}", ".mp4")
-        if path not in self._encoders:
-            _partial(path).touch()
-            container = self._encoders[path] = av.open(str(_partial(path)), "w", format="mp4")
+        if folder not in self._encoders:
+            container = self._encoders[folder] = av.open(self._contents[folder], "w", format="mp4")
             # Frequent keyframes keep LeRobot's random access fast.
             stream = container.add_stream("libx264", self.fps, {"crf": "18", "g": "2", "preset": "veryfast"})
             stream.height, stream.width = frames.shape[1:3]
-        container = self._encoders[path]
+        container = self._encoders[folder]
         for position, pixels in enumerate(frames, start):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             frame.pts, frame.time_base = position, Fraction(1, self.fps)
@@ -183,21 +174,26 @@ class LeRobotWriter:
 
         for container in self._encoders.values():
             container.mux(container.streams[0].encode())
-        for path, file in (self._encoders | self._tables).items():
+        for folder, file in (self._encoders | self._tables).items():
             file.close()
-            _publish(_partial(path), path)
+            self._publish(folder)
         # LeRobot finds a task's text in the pandas index, which only pandas' own metadata restores.
-        tasks = pandas.DataFrame(
-            {"task_index": self.tasks.values()}, pandas.Index(list(self.tasks), name="task")
-        )
-        write_atomic(self.out / "meta/tasks.parquet", tasks.to_parquet())
+        tasks = pandas.DataFrame({"task_index": self.tasks.values(), "task": list(self.tasks)})
+        write_atomic(self.out / "meta/tasks.parquet", tasks.set_index("task").to_parquet())
         write_json(self.out / "meta/stats.json", {k: self._stats(k, m) for k, m in self._totals.items()})
         write_json(self.out / "meta/canter.json", self.own)
-        self.parquet.write_table(self.arrow.Table.from_pylist(self._listed), listed := io.BytesIO())
-        write_atomic(self._path("meta/episodes", ".parquet"), listed.getvalue())
+        self.parquet.write_table(self.arrow.Table.from_pylist(self._listed), self._contents["meta/episodes"])
+        self._publish("meta/episodes")
         write_json(self.out / "meta/info.json", self._info())
         self._listed, self._tables, self._encoders = [], {}, {}
         self.files += 1
+
+    def _publish(self, folder: str) -> None:
+        chunk, file = divmod(self.files, FILES_PER_CHUNK)
+        path = self.out / folder / PLACE.format(chunk_index=chunk, file_index=file)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        suffix = ".mp4" if folder in self._encoders else ".parquet"
+        write_atomic(path.with_suffix(suffix), self._contents.pop(folder).getvalue())
 
     def _info(self) -> dict[str, Any]:
         return {
@@ -222,16 +218,6 @@ def check_empty(out: Path) -> None:
         raise CanterError(
             f"{out} already exists and is not an empty folder. Choose another place to write to."
         )
-
-
-def _publish(partial: Path, path: Path) -> None:
-    with partial.open("rb") as file:
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def _partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
 
 
 def _png(frame: np.ndarray) -> bytes:

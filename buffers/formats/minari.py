@@ -1,7 +1,7 @@
 """Minari, in HDF5, Arrow or parquet. Observations have one more row than actions."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,8 @@ from typing import Any
 import numpy as np
 
 from canter.buffers.formats.arrow import is_numeric, pictures, to_numpy
-from canter.buffers.formats.base import (
-    MAX_DEPTH,
-    MAX_EPISODES,
-    Missing,
-    RawEpisode,
-    Source,
-    files_in,
-    load_json,
-    reading,
-)
+from canter.buffers.formats.base import MAX_DEPTH, MAX_EPISODES, RawEpisode, Source
+from canter.buffers.formats.files import Missing, files_in, load_json, reading
 from canter.buffers.formats.hdf5 import add_arrays, arrays_in, open_hdf5, text
 from canter.buffers.formats.images import is_camera
 from canter.utils.errors import CanterError, require, unknown
@@ -39,66 +31,54 @@ class Minari(Source):
             if (total := int(metadata["total_episodes"])) > MAX_EPISODES:
                 raise ValueError(f"it lists over {MAX_EPISODES} episodes")
             self.numbers = list(range(total))
-            self.spaces = {
-                key: space
-                for name in ("observation", "action")
-                for key, space in _leaves(f"{name}s", json.loads(metadata[f"{name}_space"]))
-            }
-        self.images = [key for key, space in self.spaces.items() if _is_image(space)]
-        self.texts = [key for key, space in self.spaces.items() if space["type"] == "Text"]
+            self.spaces = dict(_leaves("observations", json.loads(metadata["observation_space"])))
+            self.state_keys = list(self.spaces)  # all that a policy sees, as Gymnasium flattens it
+            actions = dict(_leaves("actions", json.loads(metadata["action_space"])))
+        self.action_keys = list(actions)
+        self.spaces |= actions
+        self.images = {key: shape for key, space in self.spaces.items() if (shape := _picture_shape(space))}
+        self.text = next((key for key, space in self.spaces.items() if space["type"] == "Text"), None)
 
     def read(self, number: int) -> RawEpisode:
-        episode, said = self._read_hdf5(number) if self.storage == "hdf5" else self._read_arrow(number)
-        episode.reward, episode.terminated = (
-            episode.columns.pop(key)() for key in ("rewards", "terminations")
-        )
-        if said is not None:
-            episode.instruction = said
-        for key in {"infos/success", "infos/is_success"} & episode.columns.keys():
-            episode.success = bool(episode.columns[key]().any())
+        episode = self._read_hdf5(number) if self.storage == "hdf5" else self._read_arrow(number)
+        episode.reward = episode.columns.pop("rewards")()
+        episode.terminated = episode.columns.pop("terminations")()
+        if (success := episode.flat("infos/success", "infos/is_success")) is not None:
+            episode.success = bool(success.any())
         for key in self.default_state(episode.columns):
             if len(episode.columns[key]()) != episode.steps + 1:
                 raise CanterError(f"{episode.file}: '{key}' does not have one more row than the rewards.")
         return episode
 
-    def _read_hdf5(self, number: int) -> tuple[RawEpisode, list[str] | None]:
-        path = self.root / "main_data.hdf5"
-        with reading(path):
+    def _read_hdf5(self, number: int) -> RawEpisode:
+        with reading(path := self.root / "main_data.hdf5"):
             found = arrays_in(open_hdf5(path)[f"episode_{number}"])
             arrays = {key.replace("/_index_", "/"): array for key, array in found.items()}
-            episode = RawEpisode(path, len(arrays["rewards"]), final=True)
+            said = [text(line) for line in arrays[self.text][()]] if self.text else ""
+            episode = RawEpisode(path, len(arrays["rewards"]), final=True, instruction=said)
             add_arrays(episode, arrays, encoded=self.images)
-            return episode, [text(line) for line in arrays[self.texts[0]][()]] if self.texts else None
+            return episode
 
-    def _read_arrow(self, number: int) -> tuple[RawEpisode, list[str] | None]:
+    def _read_arrow(self, number: int) -> RawEpisode:
         paths = files_in(self.root / str(number), f"*.{self.storage}")
         if not paths:
             raise Missing(f"{self.root / str(number)} is missing.")
         with reading(paths[0]):
-            table = (
-                require("pyarrow.dataset", "data")
-                .dataset(paths, format=self.storage)
-                .to_table(use_threads=False)
-            )
+            files = require("pyarrow.dataset", "data").dataset(paths, format=self.storage)
+            table = files.to_table(use_threads=False)
         while (flat := table.flatten()).column_names != table.column_names:
             table = flat
         cells = {key.replace(".", "/"): table[key] for key in table.column_names}
-        episode = RawEpisode(paths[0], len(table) - 1, final=True)
+        said = cells[self.text].to_pylist() if self.text else ""
+        episode = RawEpisode(paths[0], len(table) - 1, final=True, instruction=said)
         for key, column in cells.items():
             where = f"{paths[0]}: '{key}'"
             if key in self.images:
-                episode.cameras[key] = partial(pictures, column, where, _picture_shape(self.spaces[key]))
+                episode.cameras[key] = partial(pictures, column, where, self.images[key])
             elif is_numeric(column.type):
                 padded = not key.startswith(("observations", "infos"))
                 episode.columns[key] = partial(to_numpy, column[: len(column) - padded], where)
-        return episode, cells[self.texts[0]].to_pylist() if self.texts else None
-
-    def default_state(self, columns: Iterable[str]) -> list[str]:
-        """All that the environment shows its policy, in the order in which Gymnasium flattens it."""
-        return [key for key in self.spaces if key.startswith("observations") and key in columns]
-
-    def default_actions(self, columns: Iterable[str]) -> list[str]:
-        return [key for key in self.spaces if key.startswith("actions") and key in columns]
+        return episode
 
 
 def _leaves(key: str, space: dict[str, Any], depth: int = 0) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -112,12 +92,8 @@ def _leaves(key: str, space: dict[str, Any], depth: int = 0) -> Iterator[tuple[s
         yield from _leaves(f"{key}/{name}", subspace, depth + 1)
 
 
-def _picture_shape(space: dict[str, Any]) -> list[int]:
-    return [*space["shape"], 1][:3]
-
-
-def _is_image(space: dict[str, Any]) -> bool:
+def _picture_shape(space: dict[str, Any]) -> list[int] | None:
+    """Of a space that holds pictures, with one channel added to grey ones."""
     shape = space.get("shape", [])
-    return (
-        space.get("dtype") == "uint8" and len(shape) in (2, 3) and is_camera(_picture_shape(space), np.uint8)
-    )
+    shape = [*shape, 1] if len(shape) == 2 else shape
+    return shape if space.get("dtype") == "uint8" and is_camera(shape, np.uint8) else None

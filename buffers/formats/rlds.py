@@ -11,16 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from canter.buffers.formats.base import (
-    MAX_DEPTH,
-    MAX_EPISODES,
-    RawEpisode,
-    Source,
-    files_in,
-    load_json,
-    reading,
-    succeeded,
-)
+from canter.buffers.formats.base import MAX_DEPTH, MAX_EPISODES, RawEpisode, Source, succeeded
+from canter.buffers.formats.files import files_in, load_json, reading
 from canter.buffers.formats.images import array_frames, decode_picture, is_camera
 from canter.buffers.formats.tfrecord import MAX_RECORD_BYTES, index_records, read_example
 from canter.utils.errors import CanterError
@@ -28,10 +20,10 @@ from canter.utils.errors import CanterError
 
 @dataclass(frozen=True)
 class Leaf:
-    kind: str  # "image", "text" or "tensor"
     shape: tuple[int, ...] = ()
     dtype: str = "string"
     encoding: str = "none"
+    image: bool = False  # each value is an encoded picture
 
 
 class Rlds(Source):
@@ -85,7 +77,7 @@ class Rlds(Source):
             key = stored.removeprefix("steps/")
             if stored not in values or key == stored:  # ragged, or about the whole episode
                 continue
-            if leaf.kind == "image":
+            if leaf.image:
                 if leaf.dtype == "uint8":
                     episode.cameras[key] = partial(map, decode_picture, values[stored])
             elif leaf.dtype == "string":
@@ -96,10 +88,7 @@ class Rlds(Source):
             else:
                 episode.columns[key] = partial(_tensor, values[stored], leaf, count)
         episode.instruction = next((lines for _, lines in sorted(said.items()) if any(lines)), "")
-        columns = episode.columns
-        episode.reward, episode.terminated = (
-            columns[k]() if k in columns else None for k in ("reward", "is_terminal")
-        )
+        episode.reward, episode.terminated = episode.flat("reward"), episode.flat("is_terminal")
         if count > 1 and self._ends_with_observation(episode):
             episode.steps, episode.final = count - 1, True
             episode.reward = None if episode.reward is None else episode.reward[:-1]
@@ -123,15 +112,13 @@ class Rlds(Source):
 
 def _tensor(values: Any, leaf: Leaf, count: int) -> np.ndarray:
     if leaf.encoding == "none":
-        flat = np.array(values).astype(np.float32 if "float" in leaf.dtype else leaf.dtype)
-    else:
-        limit = np.dtype(leaf.dtype).itemsize * math.prod(leaf.shape)
-        limit = limit + 1 if 0 < limit < MAX_RECORD_BYTES else MAX_RECORD_BYTES // count
-        unpack = (
-            (lambda data: zlib.decompressobj().decompress(data, limit)) if leaf.encoding == "zlib" else bytes
-        )
-        flat = np.frombuffer(b"".join(map(unpack, values)), leaf.dtype)
-    return flat.reshape(count, *leaf.shape)
+        dtype = "float32" if "float" in leaf.dtype else leaf.dtype
+        return np.array(values).astype(dtype).reshape(count, *leaf.shape)
+    if leaf.encoding == "zlib":  # never unpacked to more than it claims to be
+        size = np.dtype(leaf.dtype).itemsize * math.prod(leaf.shape)
+        limit = size + 1 if 0 < size < MAX_RECORD_BYTES else MAX_RECORD_BYTES // count
+        values = [zlib.decompressobj().decompress(data, limit) for data in values]
+    return np.frombuffer(b"".join(values), leaf.dtype).reshape(count, *leaf.shape)
 
 
 def _tensor_frames(values: Any, leaf: Leaf, count: int) -> Iterator[np.ndarray]:
@@ -154,15 +141,10 @@ def _leaves(key: str, node: dict[str, Any], depth: int = 0) -> Iterator[tuple[st
         # A sequence within a step is stored ragged, under other keys.
         yield from inner if key == "steps" else ()
     elif kind == "Text" or "text" in node:
-        yield key, Leaf("text")
+        yield key, Leaf()
     elif "dtype" in content:
         shape = content.get("shape") or []
         shape = shape.get("dimensions", []) if isinstance(shape, dict) else shape
         sizes = tuple(-1 if size is None else int(size) for size in shape)
         encoding = (content.get("encoding") or "none").lower()
-        yield (
-            key,
-            Leaf(
-                "image" if kind == "Image" or "image" in node else "tensor", sizes, content["dtype"], encoding
-            ),
-        )
+        yield key, Leaf(sizes, content["dtype"], encoding, image=kind == "Image" or "image" in node)

@@ -43,9 +43,7 @@ class Robomimic(Source):
             after = RawEpisode(self.root, 1)
             add_arrays(after, {key: arrays[f"next_{key}"] for key in observed}, start=episode.steps - 1)
             episode.append_final(after)
-        episode.reward, episode.terminated = (
-            arrays[k][()] if k in arrays else None for k in ("rewards", "dones")
-        )
+        episode.reward, episode.terminated = episode.flat("rewards"), episode.flat("dones")
         if "success" in demo.attrs:
             episode.success = bool(demo.attrs["success"])
         elif episode.reward is not None:  # robosuite pays 1 on success, with shaped rewards too

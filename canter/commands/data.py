@@ -9,7 +9,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from canter.buffers.cache import progress
 from canter.buffers.dataset_config import DatasetConfig
+from canter.buffers.episode import replay_episodes
+from canter.buffers.formats.lerobot_writer import UNKNOWN_FPS, LeRobotWriter, check_empty
 from canter.utils.errors import CanterError
 
 # Bookkeeping that the writer derives again.
@@ -74,39 +77,32 @@ def _info(args: argparse.Namespace, cfg: DatasetConfig) -> None:
 
 
 def _convert(args: argparse.Namespace, cfg: DatasetConfig) -> None:
-    from canter.buffers.cache import progress
     from canter.buffers.dataset import Dataset
-    from canter.buffers.formats.lerobot_writer import UNKNOWN_FPS, LeRobotWriter, check_empty
 
     check_empty(args.out)
     dataset = Dataset(replace(cfg, split=cfg.split or "all"), cached=False, spare=cfg.state is None)
     first = dataset.parts[0]
     if any(args.out.resolve().is_relative_to(part.source.root) for part in dataset.parts):
         raise CanterError(f"{args.out} is inside the dataset. Choose another place to write to.")
+    rewards = any(part.rewarded for part in dataset.parts)
+    spec, task = dataset.spec, args.task or first.source.root.stem
     with _staged(args.out) as folder:
-        rewards = any(part.rewarded for part in dataset.parts)
-        task = args.task or first.source.root.stem
-        writer = LeRobotWriter(
-            folder, dataset.spec, task, args.video, rewards, dataset.env_args, first.shaping.spare
-        )
+        writer = LeRobotWriter(folder, spec, task, args.video, rewards, dataset.env_args, first.shaping.spare)
         for split in "train", "valid":
-            count = sum(span.valid == (split == "valid") for part in dataset.parts for span in part.spans)
-            for episode in progress(dataset.episodes(split), f"Writing {split}", count):
+            for episode in progress(dataset.episodes(split), f"Writing {split}", dataset.count(split)):
                 writer.add(episode, split)
         writer.commit()
     print(f"Wrote {writer.episodes} episodes, {writer.frames} frames to {args.out}")
-    if unread := [key for key in first.shaping.unread if not _REWRITTEN.search(key)]:
-        print(f"Not written, unless dataset.vectors names them: {', '.join(unread)}")
-    if dataset.spec.fps is None:
+    for part in dataset.parts:
+        if unread := [key for key in part.shaping.unread if not _REWRITTEN.search(key)]:
+            print(f"Not written, unless {part.prefix}.vectors names them: {', '.join(unread)}")
+    if spec.fps is None:
         print(f"The source has no frame rate, so LeRobot is told {UNKNOWN_FPS}. Set it with dataset.fps=N.")
     for problem in dataset.problems:
         print(problem)
 
 
 def _export(args: argparse.Namespace) -> None:
-    from canter.buffers.cache import progress
-    from canter.buffers.episode import replay_episodes
-    from canter.buffers.formats.lerobot_writer import LeRobotWriter, check_empty
     from canter.checkpoints import load_replays
 
     check_empty(args.out)
