@@ -21,7 +21,7 @@ STEERED = [*SMALL, "env=custom", "env.factory=sweep_toy:Steered"]
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A user's working directory, with an environment of their own in mine.py."""
-    folder = tmp_path / "my project"
+    folder = tmp_path / "mon café"
     folder.mkdir()
     shutil.copy(Path(__file__).with_name("sweep_toy.py"), folder / "mine.py")
     monkeypatch.chdir(folder)

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 
+import matplotlib
 import numpy as np
 import pandas
 import pytest
@@ -13,10 +14,10 @@ from made_runs import make_run
 from scipy import stats
 from sweeps import project, sweep  # noqa: F401
 
-from canter import CanterError
+from canter import CanterError, Run
 from canter.cli import main
 from canter.reports import figures, load_results, statistics, tables
-from canter.reports.outside import read_curves
+from canter.reports.outside import overlay, read_curves
 from canter.utils.video import VideoFile
 
 CSV = "method,task,env_step,mean_return,seeds\nTheirs,walker-walk,1000,70.5,\nTheirs,walker-walk,2000,900,3\n"
@@ -151,9 +152,31 @@ def test_every_file_is_written(report):
 
 def test_figures_show_outside_curves_and_absent_seeds(runs, tmp_path):
     (tmp_path / "theirs.csv").write_text(CSV)
-    dog, walker = figures.curves(load_results(runs), False, read_curves(tmp_path / "theirs.csv")).axes
+    overlay(results := load_results(runs), tmp_path / "theirs.csv")
+    dog, walker = figures.curves(results, False).axes
     assert [line.get_linestyle() for line in dog.lines] == ["-", "--", "-"]
     assert list(walker.lines[-1].get_ydata()) == [70.5, 900]
+
+
+def test_a_band_is_seen_to_its_edges_where_the_mean_hardly_moves(tmp_path):
+    for seed in (1, 2, 3, 4):
+        make_run(tmp_path / str(seed), [100 * seed, 100 * seed + 1], seed=seed)
+    results = load_results(tmp_path)
+    bottom, top = figures.curves(results, by_time=False).axes[0].get_ylim()
+    assert bottom < results.curves["low"].min() and results.curves["high"].max() < top
+
+
+def test_a_notebook_gets_the_reports_style(tmp_path):
+    make_run(tmp_path, [1], "agent.name='$x^$'")  # which is not valid as mathematics
+    results = load_results(tmp_path)
+    for figure in (
+        figures.curves(results, by_time=False),
+        figures.final_scores(results),
+        Run(tmp_path).plot(),
+    ):
+        figure.savefig(tmp_path / "figure.pdf")
+        assert b"/Type3" not in (tmp_path / "figure.pdf").read_bytes()
+    assert matplotlib.rcParams["text.parse_math"]  # the notebook's own figures keep their style
 
 
 def test_a_report_overwrites_only_a_report(runs, tmp_path):

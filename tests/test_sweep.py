@@ -20,7 +20,7 @@ from sweeps import SMALL, STEERED, held, processes, project, states, status, swe
 from canter import Run
 from canter.cli import main
 from canter.cluster import freezing, pool
-from canter.cluster.sweep import Job, Sweep
+from canter.cluster.sweep import Job, Launch, Sweep
 
 pytestmark = pytest.mark.usefixtures("project")
 LOCAL = [*STEERED, "hydra/launcher=local"]
@@ -107,6 +107,15 @@ def test_two_local_ranks_train_on_a_relative_dataset():
     sweep(*TINY["sac"], *offline, "hydra/launcher=local", "hydra.launcher.tasks_per_node=2")
     assert status()[0]["progress"] == {"done": 6, "total": 6, "unit": "updates"}
     assert "2 x cpu" in Path("sweep/0/train.log").read_text()
+
+
+@pytest.mark.parametrize("chdir", ["true", "false"])
+def test_a_relative_dataset_is_found_wherever_hydra_runs_the_job(chdir, project):  # noqa: F811
+    data_makers.minari(Path("data"))
+    offline = ["env=none", "dataset.path=data", "offline_steps=2", "agent.batch_size=8", "device=cpu"]
+    sweep(*TINY["sac"], *offline, "hydra/launcher=basic", f"hydra.job.chdir={chdir}")
+    assert states() == ["finished"] and Path.cwd() == project
+    assert Run("sweep/0").config["dataset"]["path"] == str(project / "data")
 
 
 def test_optuna_looks_for_the_highest_score():
@@ -207,6 +216,17 @@ def test_inside_a_container_the_script_is_left_for_sbatch(capsys, monkeypatch):
     (script,) = shlex.split(re.search("submit with: sbatch (.*)", capsys.readouterr().out)[1])
     assert f"image.sif' {sys.executable} " in Path(script).read_text()
     assert states() == ["pending"]
+
+
+def test_a_retry_changes_only_what_it_names(monkeypatch):
+    Path("image.sif").touch()
+    monkeypatch.setenv("PATH", "")
+    sweep(*LUMI, "hydra.launcher.container=image.sif")
+    main(["retry", "sweep", r"hydra.launcher.setup=['export A=\${HOME}']"])
+    main(["retry", "sweep", "hydra.launcher.partitions.small-g.jobs=300"])
+    first, _, last = (Launch.read(path).settings for path in sorted(Path("sweep/launches").glob("*.json")))
+    first["partitions"]["small-g"]["jobs"] = 300
+    assert last == first | {"setup": ["export A=${HOME}"]}
 
 
 @pytest.mark.parametrize("reply", ["exec sleep 600", "echo 'Slurmctld(primary) at head is DOWN'; exit 1"])

@@ -7,7 +7,7 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +24,13 @@ _REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_][\w./-]*")
 
 def freeze_canter(sweep: Sweep) -> None:
     """Lay canter out as in a wheel. `python <sweep.code>` then supervises a launch, whatever is installed."""
-    folders = {
-        "canter": Path(canter.__path__[0]),
-        **{f"canter/{name}": Path(canter.__path__[-1], name) for name in SOURCE_PACKAGES},
-    }
-    for name, folder in folders.items():
-        # With their times, so that Python takes the compiled files for current.
-        shutil.copytree(folder, sweep.code / name, dirs_exist_ok=True)
-    (sweep.code / "hydra_plugins").mkdir(exist_ok=True)
-    shutil.copy2(folders["canter"].parent / "hydra_plugins/canter_launcher.py", sweep.code / "hydra_plugins")
+    # Files keep their times, so that Python takes the compiled ones for current.
+    shutil.copytree(canter.__path__[0], sweep.code / "canter", dirs_exist_ok=True)
+    for name in SOURCE_PACKAGES:
+        shutil.copytree(Path(canter.__path__[-1], name), sweep.code / "canter" / name, dirs_exist_ok=True)
+    plugin = Path("hydra_plugins/canter_launcher.py")
+    (sweep.code / plugin).parent.mkdir(exist_ok=True)
+    shutil.copy2(Path(canter.__path__[0]).parent / plugin, sweep.code / plugin)
     (sweep.code / "canter" / "COMMIT").write_text(git_commit() or "")
     (sweep.code / "__main__.py").write_text("from canter.cluster.pool import main\n\nmain()\n")
 
@@ -66,13 +64,13 @@ class UserCode:
         for folder, copy in self.copies.items():
             if Path(copy).exists():
                 continue
-            entries = list(zip(self._entries(Path(folder)), range(MAX_FILES + 1), strict=False))
+            entries = list(islice(self._entries(Path(folder)), MAX_FILES + 1))
             if len(entries) > MAX_FILES:
                 raise CanterError(
                     f"{folder} holds your code among more than {MAX_FILES} files, too many to copy for the "
                     "sweep. Move the code to a folder of its own."
                 )
-            for path, _ in entries:
+            for path in entries:
                 target = Path(copy, path.relative_to(folder))
                 target.parent.mkdir(parents=True, exist_ok=True)
                 if path.suffix in COPIED and path.is_file():

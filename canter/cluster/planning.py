@@ -34,18 +34,14 @@ class Planner:
         self.master, self.loader = master, loader
         self.sweep = Sweep(master.hydra.sweep.dir)
         if self.sweep.file.exists():
-            raise CanterError(
-                f"{self.sweep.dir} already holds a sweep. Change hydra.sweep.dir, or continue it with: "
-                + launching.command("retry", self.sweep)
-            )
+            fix = f"Change hydra.sweep.dir, or continue it with: {self.sweep.command('retry')}"
+            raise CanterError(f"{self.sweep.dir} already holds a sweep. {fix}")
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise CanterError("Start a sweep as one process, and set hydra.launcher.tasks_per_node.")
         self.settings = launching.resolve(cast(LocalConfig, OmegaConf.to_object(master.hydra.launcher)))
         self.searching = not master.hydra.sweeper._target_.endswith(".BasicSweeper")
         if self.searching and not self.settings.wait:
-            raise CanterError(
-                "A search chooses runs by the scores so far, so it needs hydra.launcher.wait=true."
-            )
+            raise CanterError("A search goes by the scores so far, so it needs hydra.launcher.wait=true.")
         self.is_new = not self.sweep.dir.exists()
 
     def launch(self, batch: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
@@ -54,12 +50,9 @@ class Planner:
             names = [*self.sweep.record.get("jobs", []), *map(self.sweep.name, jobs)]
             if len(set(names)) < len(names):
                 raise CanterError("hydra.sweep.subdir gives two jobs the same folder.")
-            launching.check(self.settings, jobs)
             for job, settings in zip(jobs, varied(jobs), strict=True):
                 print(f"#{self.sweep.name(job)}", *map("=".join, settings.items()))
-            if self.settings.dry_run:
-                print(launching.describe(self.sweep, self.settings, jobs))
-                sys.exit(0)
+            launch = launching.prepare(self.sweep, self.settings, jobs)
             for user_code in code:
                 user_code.freeze()
         except BaseException:
@@ -73,20 +66,14 @@ class Planner:
         for job in jobs:
             job.replan()
         self.sweep.update(jobs=names, cwd=str(Path.cwd()), python=sys.executable)
-        launch = launching.submit(self.sweep, self.settings, jobs)
-        if launch is None:
+        if not launching.submit(launch, self.settings, jobs):
             if self.searching:
                 raise CanterError("A search needs sbatch, to submit its later trials.")
-            return [_result(job, None) for job in jobs]
+            return [JobReturn(overrides, status=JobStatus.COMPLETED) for overrides in batch]
         rows = launching.follow(launch, jobs)
         if not self.searching and first == 0 and self.master.hydra.sweeper.max_batch_size is None:
             launching.conclude(self.sweep)
-        return [
-            _result(
-                job, row["score"] if row["state"] == "finished" else CanterError(f"{job.dir}: {row['error']}")
-            )
-            for job, row in zip(jobs, rows, strict=True)
-        ]
+        return list(map(_result, jobs, rows))
 
     def _plan(self, overrides: list[str], number: int) -> tuple[Job, UserCode]:
         composed = self.loader.load_sweep_config(self.master, overrides)
@@ -143,6 +130,8 @@ class Planner:
             raise CanterError(f"env.factory names {source}, which does not exist.")
 
 
-def _result(job: Job, value: Any) -> JobReturn:
-    status = JobStatus.FAILED if isinstance(value, Exception) else JobStatus.COMPLETED
+def _result(job: Job, row: dict[str, Any]) -> JobReturn:
+    failed = row["state"] != "finished"
+    status = JobStatus.FAILED if failed else JobStatus.COMPLETED
+    value = CanterError(f"{job.dir}: {row['error']}") if failed else row["score"]
     return JobReturn(job.plan["overrides"], working_dir=str(job.dir), status=status, _return_value=value)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,12 +63,11 @@ def local_shares(jobs: Sequence[Job], settings: dict[str, Any]) -> list[Share]:
         raise CanterError(f"hydra.launcher.tasks_per_node={ranks} needs as many GPUs; there are {len(gpus)}.")
     threads = max(job.plan["config"]["threads"] or 1 for job in jobs)
     processes = min(cores // threads, int(psutil.virtual_memory().total // BYTES_PER_PROCESS))
-    if gpus or any(job.plan["config"]["device"].startswith("cuda:") for job in jobs):
-        chosen = gpus or {job.plan["config"]["device"] for job in jobs}
-        processes = len(chosen) * settings["runs_per_job"]
-    return divide(
-        max(min(processes // ranks, len(jobs), settings["array_parallelism"]), 1), ranks, cores, gpus
-    )
+    devices = {job.plan["config"]["device"] for job in jobs}
+    if gpus or any(device.startswith("cuda:") for device in devices):
+        processes = len(gpus or devices) * settings["runs_per_job"]
+    count = min(processes // ranks, len(jobs), settings["array_parallelism"])
+    return divide(max(count, 1), ranks, cores, gpus)
 
 
 class Attempt:
@@ -76,7 +75,7 @@ class Attempt:
 
     def __init__(self, launch: Launch, job: Job, share: Share) -> None:
         self.launch, self.job, self.share = launch, job, share
-        self.on_slurm, self.settings = launch.record["on_slurm"], launch.record["settings"]
+        self.on_slurm, self.settings = launch.on_slurm, launch.settings
         self.is_main = not self.on_slurm or os.environ["SLURM_PROCID"] == "0"
         self.stopped_by, self.deadline, self.reached = 0, float("inf"), _reached(job)
         if self.is_main:
@@ -102,10 +101,10 @@ class Attempt:
         if self.share.gpus and self.job.plan["config"]["device"] == "cuda":
             names = [name for name in _GPU_LISTS if name in os.environ] or _GPU_LISTS[-1:]
             variables |= dict.fromkeys(names, ",".join(self.share.gpus))
-        variables["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [str(sweep.code), os.environ.get("PYTHONPATH")])
-        )
+        paths = str(sweep.code), os.environ.get("PYTHONPATH")
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         variables["PYTHONSAFEPATH"] = 1  # or a checkout in the working directory would come first
+        variables |= self.job.plan["environment"]
         cwd = sweep.record["cwd"]
         with (self.job.dir / (f"job-rank{rank}.log" if rank else "job.log")).open("a") as log:
             return subprocess.Popen(
@@ -114,9 +113,7 @@ class Attempt:
                 stdout=log,
                 stderr=log,
                 cwd=cwd if Path(cwd).is_dir() else self.job.dir,
-                env=os.environ
-                | {key: str(value) for key, value in variables.items()}
-                | self.job.plan["environment"],
+                env=os.environ | {key: str(value) for key, value in variables.items()},
                 process_group=0,
             )
 
@@ -194,7 +191,7 @@ def _reached(job: Job) -> tuple[int, int]:
 def supervise(launch: Launch, element: int) -> int:
     """Run an element's unfinished jobs, and return how many failed."""
     with signals.deferred(), ExitStack() as cleanup:
-        waiting = [Job(launch.sweep.dir / name) for name in launch.record["elements"][element]]
+        waiting = [Job(launch.sweep.dir / name) for name in launch.elements[element]]
         waiting = [
             job
             for job in waiting  # but not those that a later launch or the user has taken over
@@ -203,11 +200,11 @@ def supervise(launch: Launch, element: int) -> int:
         ]
         if not waiting:
             return 0
-        if launch.record["on_slurm"]:
+        if launch.on_slurm:
             cores = min(int(os.environ.get("SLURM_CPUS_PER_TASK", _cores())), _cores())
             free = divide(len(waiting), 1, cores, _gpus(waiting) if len(waiting) > 1 else [])
         else:
-            free = local_shares(waiting, launch.record["settings"])
+            free = local_shares(waiting, launch.settings)
         running, failures = list[Attempt](), 0
 
         while running or waiting:
@@ -224,16 +221,14 @@ def supervise(launch: Launch, element: int) -> int:
                     failures += attempt.end()
                     running.remove(attempt)
                     free.append(attempt.share)
-        if signals.received() and not launch.record["on_slurm"]:
+        if signals.received() and not launch.on_slurm:
             raise signals.Interrupted(signals.received())
         return failures
 
 
 def main() -> None:
     """The arguments are a launch's file and an element, and `held` if its lock is inherited."""
-    launch, element = Launch(Path(sys.argv[1])), int(sys.argv[2])
-    with ExitStack() as cleanup:
-        if "held" not in sys.argv[3:] and os.environ.get("SLURM_PROCID") == "0":
-            cleanup.enter_context(hold(launch.file(element, "lock")))
-        with suppress(signals.Interrupted):
-            sys.exit(min(supervise(launch, element), 1))
+    launch, element = Launch.read(Path(sys.argv[1])), int(sys.argv[2])
+    locks = "held" not in sys.argv[3:] and os.environ.get("SLURM_PROCID") == "0"
+    with hold(launch.file(element, "lock")) if locks else nullcontext(), suppress(signals.Interrupted):
+        sys.exit(min(supervise(launch, element), 1))

@@ -3,7 +3,9 @@
 import dataclasses
 import os
 import re
+import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from shlex import join, quote
@@ -43,52 +45,50 @@ fi
 exit $code"""
 
 
-def _ask(*command: str, seconds: float) -> str | None:
-    plain = {key: value for key, value in os.environ.items() if not key.startswith("SQUEUE_")}
-    try:
-        return subprocess.check_output(
-            command, stderr=subprocess.DEVNULL, text=True, timeout=seconds, env=plain
-        )
-    except (OSError, subprocess.SubprocessError):
-        return None
+def _call(*command: str | Path, seconds: float | None = None) -> subprocess.CompletedProcess[str]:
+    # Neither the user's filters for squeue, nor the shape of an allocation that the sweep is submitted from.
+    plain = {k: v for k, v in os.environ.items() if not re.match("SQUEUE_|SLURM_(?!CONF)|SLURMD_", k)}
+    return subprocess.run(command, capture_output=True, text=True, timeout=seconds, env=plain)
 
 
 def answers() -> bool:
     """False only where Slurm is not set up: a silent controller must not put a sweep on a login node."""
     try:
-        text = subprocess.run(
-            ["scontrol", "ping"], capture_output=True, text=True, timeout=PING_SECONDS
-        ).stdout
-    except FileNotFoundError:
-        return False
+        text = _call("scontrol", "ping", seconds=PING_SECONDS).stdout if shutil.which("scontrol") else ""
     except subprocess.TimeoutExpired:
         text = "DOWN"
     if "DOWN" in text and " UP" not in text:
-        raise CanterError(
-            "Slurm is set up here, but its controller does not answer. Try again, or choose with "
-            "hydra/launcher=slurm or hydra/launcher=local."
-        )
+        fix = "Try again, or choose with hydra/launcher=slurm or hydra/launcher=local."
+        raise CanterError(f"Slurm is set up here, but its controller does not answer. {fix}")
     return " UP" in text
 
 
 def queue(user: str) -> dict[tuple[str, str], tuple[str, str]] | None:
     """(launch, array element): (Slurm's id, its state) for the user's jobs, or None if Slurm does not answer."""
-    text = _ask(
-        "squeue", "--all", "--noheader", "--array", f"--user={user}", "--format=%K %i %T %o", seconds=20
-    )
-    if text is None:
+    try:
+        done = _call("squeue", "--all", "-h", "--array", f"--user={user}", "--format=%K %i %T %o", seconds=20)
+        done.check_returncode()
+    except (OSError, subprocess.SubprocessError):
         return None
-    rows = re.findall(r"^(\d+) (\S+) (\S+) (.*)$", text, re.MULTILINE)
+    rows = re.findall(r"^(\d+) (\S+) (\S+) (.*)$", done.stdout, re.MULTILINE)
     return {(Path(script).stem, element): (name, state) for element, name, state, script in rows}
 
 
-def sbatch(script: Path) -> str:
-    # A sweep that is submitted from inside an allocation must not inherit its shape.
-    plain = {key: value for key, value in os.environ.items() if not re.match("SLURM_(?!CONF)|SLURMD_", key)}
-    done = subprocess.run(["sbatch", "--parsable", script], capture_output=True, text=True, env=plain)
+def submit(launch: Launch, settings: "SlurmConfig", jobs: Sequence[Job]) -> bool:
+    """False if the user has to do it, as there is no sbatch inside a container."""
+    path = launch.path.with_suffix(".sh")
+    path.write_text(script(launch, settings, jobs))
+    Path(settings.submitit_folder).mkdir(parents=True, exist_ok=True)
+    if not shutil.which("sbatch"):
+        print(f"There is no sbatch here. Outside the container, submit with: sbatch {quote(str(path))}")
+        return False
+    done = _call("sbatch", "--parsable", path)
     if done.returncode:
-        raise CanterError(f"Slurm refused the sweep. {done.stderr.strip()}")
-    return done.stdout.strip().split(";")[0]
+        again = f"To submit it with other settings: {launch.sweep.command('retry')} hydra.launcher.KEY=VALUE"
+        raise CanterError(f"Slurm refused the sweep. {done.stderr.strip()}\n{again}")
+    array = done.stdout.strip().split(";")[0]
+    print(f"Submitted {len(jobs)} runs as Slurm array {array}. To stop them: scancel {array}")
+    return True
 
 
 def may_stage(settings: "SlurmConfig") -> bool:
@@ -96,17 +96,9 @@ def may_stage(settings: "SlurmConfig") -> bool:
     return any(not line.startswith(("export ", "module ")) for line in settings.setup or [])
 
 
-def _gres(settings: "SlurmConfig", jobs: Sequence[Job]) -> str | None:
-    if settings.gres != "auto":
-        return settings.gres
-    on_cpu = all(job.plan["config"]["device"] == "cpu" for job in jobs)
-    said = settings.gpus_per_node is not None or settings.gpus_per_task is not None
-    return None if on_cpu or said else f"gpu:{settings.tasks_per_node}"
-
-
 def check(settings: "SlurmConfig", jobs: Sequence[Job]) -> None:
     """Refuse what Slurm would refuse, or would accept and never start."""
-    s = settings
+    s, options = settings, _options(settings, jobs)
     if s.account_pattern and not re.fullmatch(s.account_pattern, s.account or ""):
         example = s.account_pattern.replace(r"\d+", "123")
         raise CanterError(f"This cluster needs your own account, as in hydra.launcher.account={example}.")
@@ -120,19 +112,24 @@ def check(settings: "SlurmConfig", jobs: Sequence[Job]) -> None:
             raise CanterError(f"Slurm takes only one of {' and '.join(given)}. Set the other to null.")
     if s.container and not Path(s.container).exists() and not may_stage(s):
         raise CanterError(f"hydra.launcher.container={s.container} does not exist.")
-    if any("\n" in str(value) for value in (s.name, s.submitit_folder, *_options(s, jobs).values())):
+    if any("\n" in str(value) for value in (s.name, s.submitit_folder, *options.values())):
         raise CanterError("A setting under hydra.launcher has a line break, which sbatch cannot take.")
-    if not s.partitions:
-        return
+    if s.partitions:
+        _check_limits(s, options["gres"] or "", options["map_count"])
+    if not (shutil.which("sbatch") or s.container or s.dry_run):
+        raise CanterError("This machine has no sbatch. To run here, set hydra/launcher=local.")
+
+
+def _check_limits(s: "SlurmConfig", gres: str, elements: int) -> None:
     if s.partition not in s.partitions:
         raise unknown("hydra.launcher.partition", str(s.partition), s.partitions)
-    counted = re.search(r"gpu(?::\w+)?:(\d+)", _gres(s, jobs) or "")
+    counted = re.search(r"gpu(?::\w+)?:(\d+)", gres)
     gpus = s.gpus_per_node or (s.gpus_per_task or 0) * s.tasks_per_node or int(counted[1] if counted else 0)
     cores = (s.cpus_per_task or 0) * s.tasks_per_node or (s.cpus_per_gpu or 0) * gpus
     memory = s.mem_gb or _gigabytes(s.mem_per_gpu) * gpus or _gigabytes(s.mem_per_cpu) * cores
     asked = {
         "timeout_min": (s.timeout_min, "minutes", "Lower hydra.launcher.timeout_min; runs continue past it"),
-        "jobs": (-(-len(jobs) // s.runs_per_job), "jobs", "Raise hydra.launcher.runs_per_job"),
+        "jobs": (elements, "jobs", "Raise hydra.launcher.runs_per_job"),
         "nodes": (s.nodes, "nodes", "Lower hydra.launcher.nodes"),
         "gpus": (gpus, "GPUs on a node", "Lower hydra.launcher.gpus_per_node or tasks_per_node"),
         "cores": (cores, "cores on a node", "Lower hydra.launcher.cpus_per_task"),
@@ -141,9 +138,7 @@ def check(settings: "SlurmConfig", jobs: Sequence[Job]) -> None:
     for key, limit in dataclasses.asdict(s)["partitions"][s.partition].items():
         amount, unit, fix = asked[key]
         if limit is not None and amount > limit:
-            raise CanterError(
-                f"{s.partition} allows {limit} {unit}, and the sweep asks for {amount:g}. {fix}."
-            )
+            raise CanterError(f"{s.partition} allows {limit} {unit}; the sweep asks for {amount:g}. {fix}.")
 
 
 def _gigabytes(size: str | None) -> float:
@@ -155,11 +150,14 @@ def _gigabytes(size: str | None) -> float:
 
 def _options(settings: "SlurmConfig", jobs: Sequence[Job]) -> dict[str, Any]:
     tasks = {job.plan["task"] for job in jobs}
+    on_cpu = all(job.plan["config"]["device"] == "cpu" for job in jobs)
+    said = settings.gpus_per_node is not None or settings.gpus_per_task is not None
+    automatic = None if on_cpu or said else f"gpu:{settings.tasks_per_node}"
     return {key: getattr(settings, key) for key in _PASSED_ON} | {
         "job_name": settings.name or (tasks.pop() if len(tasks) == 1 and tasks != {"none"} else "canter"),
         "time": settings.timeout_min,
         "mem": None if settings.mem_gb is None else f"{settings.mem_gb}G",
-        "gres": _gres(settings, jobs),
+        "gres": automatic if settings.gres == "auto" else settings.gres,
         "gpus_per_node": settings.gpus_per_node or None,
         "ntasks_per_node": settings.tasks_per_node,
         "map_count": -(-len(jobs) // settings.runs_per_job),
@@ -167,11 +165,7 @@ def _options(settings: "SlurmConfig", jobs: Sequence[Job]) -> dict[str, Any]:
     }
 
 
-def log_file(folder: str, launch: Launch, element: int | str, kind: str = "log") -> Path:
-    return Path(folder, launch.file(element, kind).name)
-
-
-def script(launch: Launch, settings: "SlurmConfig", jobs: Sequence[Job], python: str) -> str:
+def script(launch: Launch, settings: "SlurmConfig", jobs: Sequence[Job]) -> str:
     from submitit.slurm.slurm import _make_sbatch_string
 
     s, setup = settings, list(settings.setup or [])
@@ -179,22 +173,18 @@ def script(launch: Launch, settings: "SlurmConfig", jobs: Sequence[Job], python:
         setup.append(f"export MUJOCO_GL=${{MUJOCO_GL:-{quote(s.mujoco_gl)}}}")
     elif s.mujoco_gl:
         setup.append(f"# These runs draw nothing, so they need no MUJOCO_GL={quote(s.mujoco_gl)}.")
+    python = launch.sweep.record.get("python", sys.executable)
     if s.container and s.container != os.environ.get("SINGULARITY_CONTAINER"):
         python = "python"
     srun = [
         *("srun", "--unbuffered", "--kill-on-bad-exit"),
-        *(
-            [f"--cpus-per-task={s.cpus_per_task}"] if s.cpus_per_task else []
-        ),  # which Slurm 22.05 does not pass on
+        *[f"--cpus-per-task={s.cpus_per_task}"] * bool(s.cpus_per_task),  # Slurm 22.05 does not pass it on
         *s.srun_args,
         *([*s.container_command, s.container] if s.container else []),
         *(s.python or python, str(launch.sweep.code), str(launch.path)),
     ]
-    streams = {"output": "log"} if s.stderr_to_stdout else {"output": "out", "error": "log"}
-    logs = {
-        key: log_file(s.submitit_folder.replace("%", "%%"), launch, "%a", kind)
-        for key, kind in streams.items()
-    }
+    log = Path(s.submitit_folder.replace("%", "%%"), launch.file("%a", "log").name)
+    logs = {"output": log} if s.stderr_to_stdout else {"output": log.with_suffix(".out"), "error": log}
     return _make_sbatch_string(
         _BODY.format(stem=quote(str(launch.path.with_suffix(""))), srun=join(srun)),
         s.submitit_folder,

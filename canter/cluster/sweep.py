@@ -2,13 +2,15 @@
 
 import fcntl
 import os
+import shlex
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from canter.run import FORMAT_VERSION, check_version
+from canter.run import FORMAT_VERSION, Run, check_version
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json, write_json
 
@@ -16,8 +18,8 @@ from canter.utils.files import read_json, write_json
 def load(path: Path) -> dict[str, Any]:
     try:
         data = read_json(path)
-        check_version(data["format_version"], path)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        check_version(data.pop("format_version"), path)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise CanterError(f"Cannot read {path}: {error}") from None
     return data
 
@@ -59,6 +61,15 @@ class Job:
         self.plan.update(fields)
         store(self.dir / "job.json", self.plan)
 
+    @cached_property
+    def run(self) -> Run | None:
+        """None if it has not started."""
+        return Run(self.dir) if (self.dir / "config.yaml").exists() else None
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.run.config if self.run else self.plan["config"]
+
     @property
     def status(self) -> dict[str, Any]:
         return load(self.dir / "status.json") if (self.dir / "status.json").exists() else {}
@@ -75,19 +86,29 @@ class Job:
     @property
     def launch(self) -> "Launch | None":
         path = Path(os.path.normpath(self.dir / self.plan.get("launch", "none")))
-        return Launch(path) if path.is_file() else None
+        return Launch.read(path) if path.is_file() else None
 
 
+@dataclass
 class Launch:
     """One submission of some of a sweep's jobs: a Slurm array, or a queue on one machine."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.sweep = path, Sweep(path.parent.parent)
+    path: Path  # holds the other fields
+    on_slurm: bool
+    user: str
+    elements: list[list[str]]  # the jobs of each array element
+    settings: dict[str, Any]  # those of `hydra.launcher`
 
-    @cached_property
-    def record(self) -> dict[str, Any]:
-        """`settings`, `on_slurm`, `user`, and `elements`: the jobs of each array element."""
-        return load(self.path)
+    @property
+    def sweep(self) -> "Sweep":
+        return Sweep(self.path.parent.parent)
+
+    @classmethod
+    def read(cls, path: Path) -> "Launch":
+        return cls(path, **load(path))
+
+    def save(self) -> None:
+        store(self.path, {key: value for key, value in vars(self).items() if key != "path"})
 
     def file(self, element: int | str, kind: str) -> Path:
         return self.path.with_suffix(f".{element}.{kind}")
@@ -96,9 +117,8 @@ class Launch:
 class Sweep:
     def __init__(self, folder: str | Path) -> None:
         self.dir = Path(folder).expanduser().resolve()
-        self.file, self.code, self.launches = (
-            self.dir / name for name in ("sweep.json", ".code", "launches")
-        )
+        self.file, self.launches = self.dir / "sweep.json", self.dir / "launches"
+        self.code = self.dir / ".code"
 
     @property
     def record(self) -> dict[str, Any]:
@@ -112,6 +132,9 @@ class Sweep:
     def jobs(self) -> list[Job]:
         """Without those whose folders the user has deleted."""
         return [job for name in self.record.get("jobs", []) if (job := Job(self.dir / name)).plan]
+
+    def command(self, name: str) -> str:
+        return f"canter {name} {shlex.quote(str(self.dir))}"
 
     def name(self, job: Job) -> str:
         return os.path.relpath(job.dir, self.dir)
@@ -133,8 +156,6 @@ def find_jobs(paths: Iterable[str | Path]) -> list[Job]:
                 continue
             folders.clear()
         if not jobs:
-            raise CanterError(
-                f"{root} holds no run or sweep." if root.exists() else f"{root} does not exist."
-            )
+            raise CanterError(f"{root} {'holds no run or sweep' if root.exists() else 'does not exist'}.")
         found |= {job.dir: job for job in jobs}
     return list(found.values())

@@ -2,9 +2,9 @@
 
 import argparse
 import dataclasses
-from typing import Any, cast
+from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from canter.cluster import launching, slurm
@@ -25,48 +25,41 @@ def main(arguments: list[str]) -> None:
     if "launch" not in sweep.record:
         raise CanterError(f"{sweep.dir} is not a sweep. A single run continues with run_dir=... resume=true.")
     with hold(sweep.launches / "retry.lock"):
-        previous = Launch(sweep.launches / sweep.record["launch"])
+        previous = Launch.read(sweep.launches / sweep.record["launch"])
         settings, jobs = _settings(previous, options.changes), sweep.jobs
         # Where Slurm cannot be asked, a pending job may be lost. If it is not, its old element finds nothing to do.
-        blind = previous.record["on_slurm"] and slurm.queue(previous.record["user"]) is None
+        blind = previous.on_slurm and slurm.queue(previous.user) is None
         left_alone = ("finished", "running") if blind else ("finished", "running", "pending")
         jobs = [job for job, row in zip(jobs, survey(jobs), strict=True) if row["state"] not in left_alone]
         if not jobs:
             print("Nothing to retry: every job has finished, or is running or pending.")
             return
-        launching.check(settings, jobs)
         print(f"Continuing {', '.join(f'#{sweep.name(job)}' for job in jobs)}.")
-        if settings.dry_run:
-            print(launching.describe(sweep, settings, jobs))
-            return
-        launch = launching.submit(sweep, settings, jobs)
-    if launch is not None:
+        launch = launching.prepare(sweep, settings, jobs)
+        waits = launching.submit(launch, settings, jobs)
+    if waits:
         launching.follow(launch, jobs)
         launching.conclude(sweep)
 
 
 def _settings(previous: Launch, changes: list[str]) -> LocalConfig:
     """Those of the last launch, except that a retry waits unless it is told not to."""
-    kind = SlurmConfig if previous.record["on_slurm"] else LocalConfig
+    kind = SlurmConfig if previous.on_slurm else LocalConfig
     known = [PREFIX + field.name for field in dataclasses.fields(kind) if field.name != "_target_"]
     changes = [change.lstrip("+") for change in changes]
     for change in changes:
         if not change.startswith(PREFIX) or "=" not in change:
-            raise CanterError(
-                f"The jobs' configs are frozen. A retry takes only {PREFIX}KEY=VALUE, not {change}."
-            )
+            raise CanterError(f"The jobs' configs are frozen: give only {PREFIX}KEY=VALUE, not {change}.")
         if (key := ".".join(change.partition("=")[0].split(".")[:3])) not in known:
             raise unknown("key", key, known)
-    saved = previous.record["settings"] | {"wait": True}
+    saved: Any = previous.settings | {"wait": True}
     try:
         changed = OmegaConf.from_dotlist([change.removeprefix(PREFIX) for change in changes])
-        typed = OmegaConf.masked_copy(
-            cast(DictConfig, OmegaConf.merge(kind, changed)), list(map(str, changed))
-        )
-        for key, value in cast(dict[str, Any], OmegaConf.to_container(typed, resolve=True)).items():
-            saved[key] = saved[key] | value if isinstance(value, dict) else value
+        # Of the saved settings, only tables are merged: OmegaConf would resolve the ${...} in shell lines.
+        tables = {key: saved[key] for key in changed if isinstance(saved[key], dict)}
+        merged: Any = OmegaConf.merge(kind, tables, changed)
+        saved |= OmegaConf.to_container(OmegaConf.masked_copy(merged, list(map(str, changed))), resolve=True)
     except OmegaConfBaseException as error:
-        raise CanterError(
-            f"Impossible value for {PREFIX}{error.full_key}: {str(error).splitlines()[0]}"
-        ) from None
+        reason = str(error).splitlines()[0]
+        raise CanterError(f"Impossible value for {PREFIX}{error.full_key}: {reason}") from None
     return launching.resolve(kind(**saved))

@@ -1,14 +1,10 @@
 """Writing a report: its figures, its tables, and one web page that holds them all."""
 
 import base64
-import io
-from collections.abc import Iterable
 from html import escape
 from pathlib import Path
-from typing import Any
 
-import matplotlib
-from pandas import DataFrame, isna
+from pandas import DataFrame
 
 from canter.reports import figures, tables
 from canter.reports.results import Results
@@ -50,43 +46,33 @@ def check_out(out: Path) -> None:
         raise CanterError(f"{taken[0]} is not from a report, and would be overwritten. Change --out.")
 
 
-def write_report(results: Results, out: Path, title: str, outside: DataFrame | None = None) -> Path:
+def write_report(results: Results, out: Path, title: str) -> Path:
     files = {f"{name}.csv": tables.csv(getattr(results, name)).encode() for name in _FRAMES}
     files |= {"scores.md": tables.markdown(results).encode(), "scores.tex": tables.latex(results).encode()}
-    notes, pictures = list(results.notes), []
+    notes, pictures = list(results.notes), ""
     if results.evaluations["method"].nunique() > len(figures.COLOURS):
         notes.append(f"The figures show the best {len(figures.COLOURS)} methods, and the tables all of them.")
-    with matplotlib.rc_context(figures.STYLE):
-        drawn = [
-            figures.curves(results, False, outside),
-            figures.curves(results, True),
-            figures.final_scores(results),
-        ]
-        for name, figure in zip(
-            _FIGURES, drawn + ([figures.iqm(results)] if len(results.iqm) else []), strict=False
-        ):
-            for kind in ("png", "pdf"):
-                figure.savefig(buffer := io.BytesIO(), format=kind, dpi=200)
-                figure.set_layout_engine("none")  # which takes most of the time, and is done
-                files[f"{name}.{kind}"] = buffer.getvalue()
-            source, width = _inline("image/png", files[f"{name}.png"]), round(110 * figure.get_figwidth())
-            pictures.append(
-                _figure(f'<img src="{source}" width="{width}" alt="{_FIGURES[name]}">', _FIGURES[name])
-            )
-    videos = _videos(results.runs, notes)
-    runs = results.runs
-    states = ", ".join(f"{count} {state}" for state, count in runs["state"].value_counts().items())
+    drawn = [figures.curves(results, False), figures.curves(results, True), figures.final_scores(results)]
+    drawn += [figures.iqm(results)] if len(results.iqm) else []
+    for (name, caption), figure in zip(_FIGURES.items(), drawn, strict=False):
+        files[f"{name}.png"] = figure.render("png", dpi=200)
+        figure.set_layout_engine("none")  # which takes most of the time, and is done
+        files[f"{name}.pdf"] = figure.render("pdf")
+        source, width = _inline("image/png", files[f"{name}.png"]), round(110 * figure.get_figwidth())
+        pictures += _figure(f'<img src="{source}" width="{width}" alt="{caption}">', caption)
+    videos, (header, *body) = _videos(results.runs, notes), tables.grid(results)
+    states = ", ".join(f"{count} {state}" for state, count in results.runs["state"].value_counts().items())
     parts = [
         f"{_HEAD}<title>{escape(title)}</title><h1>{escape(title)}</h1><p>Runs: {escape(states)}.</p>",
-        f'<h2>Scores</h2>{_table(tables.grid(results))}<p class="small">{tables.CAPTION}</p>',
+        f'<h2>Scores</h2>{_table(DataFrame(body, columns=header))}<p class="small">{tables.CAPTION}</p>',
         f'<ul class="notes">{"".join(f"<li>{escape(note)}</li>" for note in notes)}</ul>' * bool(notes),
-        f"<h2>Figures</h2>{''.join(pictures)}",
+        f"<h2>Figures</h2>{pictures}",
         f'<h2>Videos</h2><div class="videos">{videos}</div>' * bool(videos),
         "<h2>Runs</h2><details><summary>Each run, with the settings that vary</summary>",
-        f"{_table([runs.columns, *runs.itertuples(index=False)])}</details></html>",
+        f"{_table(results.runs)}</details></html>",
     ]
     out.mkdir(parents=True, exist_ok=True)
-    for kind in ("png", "pdf"):
+    for kind in ("png", "pdf"):  # an earlier report may have had an IQM where this one has none
         (out / f"iqm.{kind}").unlink(missing_ok=True)
     for name, data in {PAGE: "\n".join(parts).encode(), **files}.items():
         write_atomic(out / name, data)
@@ -101,39 +87,34 @@ def _figure(content: str, caption: str) -> str:
     return f"<figure>{content}<figcaption>{escape(caption)}</figcaption></figure>"
 
 
-def _table(rows: Iterable[Iterable[Any]]) -> str:
-    def cell(value: Any, tag: str) -> str:
-        text = "" if isna(value) else f"{value:.8g}" if isinstance(value, float) else str(value)
-        return f"<{tag}>{escape(text)}</{tag}>"
-
-    lines = ("".join(cell(value, "td" if index else "th") for value in row) for index, row in enumerate(rows))
-    return f'<div class="table"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+def _table(frame: DataFrame) -> str:
+    table = frame.to_html(index=False, border=0, na_rep="", float_format="{:.8g}".format)
+    return f'<div class="table">{table}</div>'
 
 
 def _videos(runs: DataFrame, notes: list[str]) -> str:
     """For each method and task, the newest video of the seed with the median score: not the luckiest."""
-    shown, room, left_out = [], MAX_VIDEO_BYTES, 0
-    for _, own in runs.dropna(subset="score").groupby(["task", "method"], sort=False):
-        filmed = []
-        for run in own.sort_values("score").itertuples():
-            for kind in ("eval", "train"):
-                paths = sorted(Path(run.dir, "videos").glob(f"{kind}-{'[0-9]' * 9}.mp4"))
-                if paths := [path for path in paths if int(path.stem[-9:]) <= run.update]:
-                    filmed.append((run, paths[-1]))
-                    break
-        if not filmed:
-            continue
-        run, path = filmed[(len(filmed) - 1) // 2]
+    shown, room, left_out = "", MAX_VIDEO_BYTES, 0
+    runs = runs.dropna(subset="score")
+    runs = runs.assign(video=list(map(_newest_video, runs["dir"], runs["update"]))).dropna(subset="video")
+    for _, own in runs.groupby(["task", "method"], sort=False):
+        median = own.sort_values("score").iloc[(len(own) - 1) // 2]
+        method, task, seed, path = median[["method", "task", "seed", "video"]]
         if path.stat().st_size > room:
             left_out += 1
             continue
         room -= path.stat().st_size
         video = f'<video controls loop muted src="{_inline("video/mp4", path.read_bytes())}"></video>'
-        shown.append(
-            _figure(video, f"{run.method} on {run.task}, seed {run.seed}, update {int(path.stem[-9:]):,}")
-        )
+        shown += _figure(video, f"{method} on {task}, seed {seed}, update {int(path.stem[-9:]):,}")
     if left_out:
-        notes.append(
-            f"{left_out} videos are left out, to keep those on this page within {MAX_VIDEO_BYTES / 1e6:g} MB."
-        )
-    return "".join(shown)
+        notes.append(f"{left_out} videos are left out: the page holds {MAX_VIDEO_BYTES / 1e6:g} MB of them.")
+    return shown
+
+
+def _newest_video(folder: str, update: int) -> Path | None:
+    """Up to `update`: of an evaluation, else of training."""
+    for kind in ("eval", "train"):
+        paths = Path(folder).glob(f"videos/{kind}-{'[0-9]' * 9}.mp4")
+        if earlier := [path for path in paths if int(path.stem[-9:]) <= update]:
+            return max(earlier)
+    return None

@@ -8,8 +8,8 @@ from scipy.special import stdtrit
 RESAMPLES = 10_000
 
 
-def mean_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Over the first axis, where NaN is absent: the mean, the half-width of Student's interval, and the count.
+def mean_interval(values: Sequence[float] | Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """Over the first axis, where NaN is absent: the mean, Student's interval, and the count of seeds.
 
     With a handful of seeds, a bootstrap of the mean would be far too narrow. One seed has no interval.
     """
@@ -17,7 +17,8 @@ def mean_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
     with np.errstate(invalid="ignore", divide="ignore"):
         mean = np.nansum(values, 0) / count
         variance = np.nansum((values - mean) ** 2, 0) / (count - 1)
-        return mean, stdtrit(count - 1, 0.975) * np.sqrt(variance / count), count
+        half = stdtrit(count - 1, 0.975) * np.sqrt(variance / count)
+    return {"mean": mean, "low": mean - half, "high": mean + half, "seeds": count}
 
 
 def iqm(scores: np.ndarray) -> np.ndarray:

@@ -2,10 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from typing import Any
 
 from pandas import DataFrame
 
+from canter.cluster.status import align
 from canter.reports.results import Results
 
 CAPTION = (
@@ -21,8 +23,10 @@ _LATEX = {
 }
 
 
-def marks(count: int, expected: int, unequal: bool) -> str:
-    return (f"({count})" if count == expected else f"({count}/{expected})") + "†" * bool(unequal)
+def marks(row: dict[Any, Any], counted: str) -> str:
+    """How many seeds or runs have a score, and whether their lengths differ."""
+    count, expected = row[counted], row[f"expected_{counted}"]
+    return (f"({count})" if count == expected else f"({count}/{expected})") + "†" * row["unequal"]
 
 
 def metric_name(metric: str) -> str:
@@ -31,39 +35,22 @@ def metric_name(metric: str) -> str:
 
 def grid(results: Results) -> list[list[str]]:
     """The header, then a row for each task and one for the IQM; or for each method, if that is narrower."""
-    scores, iqm = results.scores, results.iqm
-    methods = list(scores["method"].unique())
+    cells: dict[str, dict[str, str]] = defaultdict(dict)  # by label, then by method
+    sizes = results.scores["mean"].abs().groupby(results.scores["task"]).max()
+    for row in results.scores.to_dict("records"):
+        digits = max(2 - math.floor(math.log10(size)), 0) if (size := sizes[row["task"]]) > 0 else 2
+        mean = f"{row['mean']:.{digits}f}" if row["seeds"] else "–"
+        half = f" ± {row['high'] - row['mean']:.{digits}f}" * (row["seeds"] > 1)
+        label = f"{row['task']} {metric_name(row['metric'])}"
+        cells[label][row["method"]] = f"{mean}{half} {marks(row, 'seeds')}"
+    for row in results.iqm.to_dict("records"):
+        label = f"IQM of {row['tasks']} task{'s' * (row['tasks'] > 1)}"
+        interval = f" [{row['low']:.3f}, {row['high']:.3f}]" * math.isfinite(row["low"])
+        cells[label][row["method"]] = f"{row['iqm']:.3f}{interval} {marks(row, 'runs')}"
+    methods = list(results.scores["method"].unique())
     rows = [["", *methods]]
-    for task, own in scores.groupby("task", sort=False):
-        size = own["mean"].abs().max()
-        digits = max(2 - math.floor(math.log10(size)), 0) if size > 0 else 2
-        cells = {
-            row.method: (f"{row.mean:.{digits}f}" if row.seeds else "–")
-            + f" ± {row.high - row.mean:.{digits}f}" * (row.seeds > 1)
-            + f" {marks(row.seeds, row.expected_seeds, row.unequal)}"
-            for row in own.itertuples()
-        }
-        rows.append(
-            [f"{task} {metric_name(own['metric'].iloc[0])}", *(cells.get(name, "–") for name in methods)]
-        )
-    if len(iqm):
-        cells = {
-            row.method: f"{row.iqm:.3f}"
-            + f" [{row.low:.3f}, {row.high:.3f}]" * math.isfinite(row.low)
-            + f" {marks(row.runs, row.expected_runs, row.unequal)}"
-            for row in iqm.itertuples()
-        }
-        count = iqm["tasks"].iloc[0]
-        rows.append(
-            [f"IQM of {count} task{'s' * int(count > 1)}", *(cells.get(name, "–") for name in methods)]
-        )
-    return rows if len(methods) <= max(len(rows) - 1, 3) else [list(row) for row in zip(*rows, strict=True)]
-
-
-def _aligned(results: Results, escape: Callable[[str], str]) -> list[list[str]]:
-    rows = [[escape(cell) for cell in row] for row in grid(results)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in rows]
+    rows += [[label, *(own.get(name, "–") for name in methods)] for label, own in cells.items()]
+    return rows if len(methods) <= max(len(cells), 3) else [list(row) for row in zip(*rows, strict=True)]
 
 
 def _markdown_text(text: str) -> str:
@@ -71,21 +58,18 @@ def _markdown_text(text: str) -> str:
 
 
 def markdown(results: Results) -> str:
-    header, *body = _aligned(results, _markdown_text)
+    header, *body = align(map(_markdown_text, row) for row in grid(results))
     lines = [f"| {' | '.join(row)} |" for row in (header, ["-" * len(cell) for cell in header], *body)]
     return "\n".join([*lines, "", CAPTION, "", *(f"- {_markdown_text(note)}" for note in results.notes), ""])
 
 
 def latex(results: Results) -> str:
-    header, *body = _aligned(results, lambda text: "".join(_LATEX.get(c, c) for c in text))
-    lines = [" & ".join(row) + r" \\" for row in (header, *body)]
-    comments = [
-        f"% {' '.join(text.split())}" for text in (r"Needs \usepackage{booktabs}.", CAPTION, *results.notes)
-    ]
-    begin = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"
-    return "\n".join(
-        [*comments, begin, r"\toprule", lines[0], r"\midrule", *lines[1:], r"\bottomrule", "\\end{tabular}\n"]
-    )
+    rows = align((cell.translate(str.maketrans(_LATEX)) for cell in row) for row in grid(results))
+    header, *body = (" & ".join(row) + r" \\" for row in rows)
+    comments = [f"% {' '.join(text.split())}" for text in (CAPTION, *results.notes)]
+    begin = rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}"
+    table = [begin, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+    return "\n".join([r"% Needs \usepackage{booktabs}.", *comments, *table, ""])
 
 
 def csv(frame: DataFrame) -> str:
