@@ -127,7 +127,7 @@ def _build(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[[list[
     with filelock.FileLock(library.with_suffix(".lock")):  # of a sweep's jobs, one compiles and the rest wait
         if not library.exists():
             log.info("Compiling the update. This takes a minute or two, once for these settings.")
-            files = inductor.aot_compile(graph, tuple(inputs), options={"aot_inductor.package": True})
+            files = inductor.aot_compile(graph, tuple(inputs), options={"aot_inductor.package": True, "aot_inductor.compile_wrapper_opt_level": "O0"})
             archive = io.BytesIO()
             package_aoti(archive, files)  # type: ignore[arg-type]
             write_atomic(library, archive.getvalue())
