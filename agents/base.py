@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tensordict import TensorDict
 
 Metrics = dict[str, Tensor]
+Forward = Callable[[Mapping[str, Tensor], bool], Tensor]
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,23 @@ class Policy(nn.Module, ABC):
     # If set, the policy is asked at every step, and its overlapping predictions are averaged with weights
     # exp(-ensemble_decay * i), where i = 0 is the oldest.
     ensemble_decay: float | None = None
+    recordable = False  # whether `forward` keeps to the rule of `Agent.learn`, so that it can be compiled
 
     @abstractmethod
     def forward(self, observation: Mapping[str, Tensor], explore: bool = False) -> Tensor:
         """From {key: [batch, history, *shape]} to [batch, steps, action_dim], both in the robot's units."""
+
+    def accelerated(self, compile: bool, cuda_graphs: bool) -> Forward:
+        """`forward` for acting, without gradients."""
+        graphs = Graphs(self, "policy", compile, cuda_graphs)
+
+        def forward(observation: Mapping[str, Tensor], explore: bool) -> Tensor:
+            def eager(tensors: Sequence[Tensor]) -> Metrics:
+                return {"action": self(dict(zip(observation, tensors, strict=True)), explore)}
+
+            return graphs.run(eager, list(observation.values()), explore, *observation)["action"]
+
+        return forward if self.recordable and (compile or cuda_graphs) else self
 
 
 class Agent(nn.Module, ABC):
@@ -86,7 +100,7 @@ class Agent(nn.Module, ABC):
         self.spec = spec
         self.device = torch.device(cfg.device)
         self.counters: dict[str, float] = {"updates": 0}
-        self._graphs = Graphs(self)
+        self._graphs: Graphs | None = None
 
     @abstractmethod
     def learn(self, batch: Batch, **schedule: bool) -> Metrics:
@@ -101,7 +115,15 @@ class Agent(nn.Module, ABC):
         return {}
 
     def update(self, windows: "TensorDict") -> Metrics:
-        metrics = self._graphs.run(Batch.of(windows), self.schedule(int(self.counters["updates"])))
+        batch, schedule = Batch.of(windows), self.schedule(int(self.counters["updates"]))
+
+        def eager(tensors: Sequence[Tensor]) -> Metrics:
+            metrics = self.learn(batch.with_tensors(tensors), **schedule)
+            return {name: value.detach() for name, value in metrics.items()}
+
+        if self._graphs is None:  # only now, because `compile=auto` goes by the size of the built agent
+            self._graphs = Graphs(self, "update", bool(self.cfg.compile), self.cfg.cuda_graphs)
+        metrics = self._graphs.run(eager, batch.tensors(), *schedule.values(), *batch.observation)
         self.counters["updates"] += 1
         return metrics
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from canter.agents.base import Agent
+from canter.agents.base import Agent, Forward
 from canter.agents.networks.pretrained import Instructions
 from canter.utils.spec import GOAL
 
@@ -21,9 +21,14 @@ def _is_task(key: str) -> bool:
 class Controller:
     """Plays an agent's policy in any number of slots. Training and evaluation each have their own."""
 
-    def __init__(self, agent: Agent, explore: bool = False) -> None:
+    def __init__(self, agent: Agent, explore: bool = False, accelerate: bool = False) -> None:
+        """With `accelerate`, the policy follows the agent's `compile` and `cuda_graphs`."""
         self.policy, self.window, self.device = agent.policy, agent.window, agent.device
         self.explore = explore
+        self._forward: Forward = self.policy
+        if accelerate:
+            self._forward = self.policy.accelerated(agent.cfg.compile is True, agent.cfg.cuda_graphs)
+        self._task_keys = [key for key in self.window.keys if _is_task(key)]
         self._history: dict[int, deque[Observation]] = {}
         # For each slot, what is left of the chunks that were predicted for it, oldest first.
         self._plans: defaultdict[int, list[np.ndarray]] = defaultdict(list)
@@ -41,8 +46,8 @@ class Controller:
             if slot in self._history:
                 before = self._history[slot][-1]
                 if any(
-                    _is_task(key) and not np.array_equal(before.get(key, ()), observation.get(key, ()))
-                    for key in self.window.keys
+                    not np.array_equal(before.get(key, ()), observation.get(key, ()))
+                    for key in self._task_keys
                 ):
                     self.replan(slot)
                 self._history[slot].append(observation)
@@ -67,7 +72,7 @@ class Controller:
             is_text = stacked.dtype.kind == "U"
             observation[key] = self._encode(stacked) if is_text else torch.from_numpy(stacked).to(self.device)
         with torch.inference_mode():
-            return self.policy(observation, self.explore).numpy(force=True)
+            return self._forward(observation, self.explore).numpy(force=True)
 
     def _recent(self, slot: int, key: str) -> list[np.ndarray]:
         history = self._history[slot]

@@ -11,7 +11,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from canter.agents.base import Agent, Metrics
+from canter.agents.base import Agent, Forward, Metrics
+from canter.agents.graphs import Graphs
 from canter.agents.imitation import ChunkPolicy, ImitationConfig, Imitator
 from canter.agents.networks.coordinates import Observation
 from canter.agents.networks.denoisers import Denoiser, ResidualMLP, UNet
@@ -87,6 +88,15 @@ class DiffusionPolicy(ChunkPolicy):
         else:
             self.denoiser = ResidualMLP(cfg.horizon * spec.action_dim, context, cfg.level_width, cfg.widths)
         self.schedule = NoiseSchedule(cfg.noise_levels, cfg.prediction)
+        self._graphs = Graphs(self.denoiser, "denoiser")
+
+    def accelerated(self, compile: bool, cuda_graphs: bool) -> Forward:
+        """Records one denoising step, since all of them together would take minutes to compile."""
+        self._graphs = Graphs(self.denoiser, "denoiser", compile, cuda_graphs)
+        return self
+
+    def _denoise(self, *tensors: Tensor) -> Tensor:
+        return self._graphs.run(lambda inputs: {"output": self.denoiser(*inputs)}, tensors)["output"]
 
     def _condition(self, observation: Observation, augment: bool) -> Tensor:
         vectors, maps = self.inputs(observation, augment)
@@ -119,7 +129,7 @@ class DiffusionPolicy(ChunkPolicy):
             torch.tensor(self.schedule.visited(cfg.sampling_steps), device=film.device)
         )
         return self.schedule.sample(
-            lambda x, step: self.denoiser(x, film + levels[step]),
+            lambda x, step: self._denoise(x, film + levels[step]),
             cfg.temperature * torch.randn(film.shape[0], *self.shape, device=film.device),
             cfg.sampling_steps,
             cfg.sampler == "ddpm",

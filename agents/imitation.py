@@ -141,6 +141,7 @@ class Inputs(nn.Module):
 
 class ChunkPolicy(Policy):
     default_goal: Tensor
+    recordable = True
 
     def __init__(self, cfg: ImitationConfig, spec: Spec, by_range: bool) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ from canter.agents.base import Agent, Batch, Metrics, Policy
 from canter.agents.config import RLConfig
 from canter.agents.networks.actions import ActionScale
 from canter.agents.networks.fsq import FSQ
-from canter.agents.networks.mlp import MLP, NORMS, draw_members
+from canter.agents.networks.mlp import MLP, NORMS, check_subset, draw_members
 from canter.agents.networks.perception import Features, Inputs
 from canter.agents.networks.targets import Target
 from canter.agents.optim import Adam
@@ -75,10 +75,7 @@ class IQRLConfig(RLConfig):
 
     def check(self) -> None:
         super().check()
-        if self.q_sample_size > self.num_critics:
-            raise CanterError(
-                f"agent.q_sample_size={self.q_sample_size} is more than agent.num_critics={self.num_critics}."
-            )
+        check_subset(self.q_sample_size, self.num_critics)
         if not (self.use_tc_loss or self.use_rew_loss):
             raise CanterError("The encoder has no loss: set agent.use_tc_loss or agent.use_rew_loss to true.")
         if not self.latent_width:
@@ -104,6 +101,7 @@ class Encoder(nn.Module):
 
 class LatentPolicy(Policy):
     noise: Tensor
+    recordable = True
 
     def __init__(self, cfg: IQRLConfig, spec: Spec) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ from canter.agents.base import Agent, Batch, Metrics, Policy
 from canter.agents.config import RLConfig
 from canter.agents.gripper import GripperCritic
 from canter.agents.networks.actions import ActionScale
-from canter.agents.networks.mlp import ACTIVATIONS, MLP, NORMS, draw_members
+from canter.agents.networks.mlp import ACTIVATIONS, MLP, NORMS, check_subset, draw_members
 from canter.agents.networks.perception import Features, Inputs
 from canter.agents.networks.targets import Target
 from canter.agents.networks.values import CategoricalValue, ScalarValue
@@ -63,10 +63,7 @@ class SACConfig(RLConfig):
 
     def check(self) -> None:
         super().check()
-        if self.q_sample_size > self.num_critics:
-            raise CanterError(
-                f"agent.q_sample_size={self.q_sample_size} is more than agent.num_critics={self.num_critics}."
-            )
+        check_subset(self.q_sample_size, self.num_critics)
         if self.norm == "bn" and self.batch_size < 2:
             raise CanterError("agent.norm=bn needs agent.batch_size of 2 or more.")
 
@@ -75,6 +72,8 @@ class SACConfig(RLConfig):
 
 
 class GaussianPolicy(Policy):
+    recordable = True
+
     def __init__(self, cfg: SACConfig, spec: Spec) -> None:
         super().__init__()
         self.log_std_min = cfg.log_std_min

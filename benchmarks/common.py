@@ -5,7 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
+sys.path.insert(0, str(ROOT))
 
 
 def record(name, results):
@@ -22,5 +24,6 @@ def record(name, results):
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "torch": torch.__version__,
     }
-    path = Path(__file__).parent / "results" / f"{name}.json"
-    path.write_text(json.dumps({"machine": machine, **results}, indent=1) + "\n")
+    text = json.dumps({"machine": machine, **results}, indent=1)
+    (RESULTS / f"{name}.json").write_text(text + "\n")
+    print(f"Wrote {RESULTS / name}.json")

@@ -12,9 +12,10 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
+from functools import partial
 
 import torch
+from common import record
 
 UNETS = {"unet (64, 128, 256)": ([64, 128, 256], 256), "unet (256, 512, 1024)": ([256, 512, 1024], 64)}
 ACT, ACT_BATCH, IMAGE, JOINTS = "act, one 96x96 camera", 8, 96, 14
@@ -127,9 +128,10 @@ def canter_side():
         cfg = DiffusionConfig(denoiser="unet", widths=widths, level_width=128, noise_draws=1, ema_decay=0)
         policy, one, results[name] = canter_updates(cfg, {"state": Feature((20,))}, 2, rows)
         assert cfg.sampling_steps == 10
-        with torch.inference_mode():
-            chunk = milliseconds(lambda p=policy, x=one: p(x), 1.5)
-        results[name] |= {"chunk_10_steps_ms": chunk, "chunk_default_ms": chunk}
+        for suffix, compiled in (("", False), ("_compiled", True)):
+            with torch.inference_mode():
+                chunk = milliseconds(partial(policy.accelerated(compiled, False), one, False), 1.5)
+            results[name] |= {f"chunk_{steps}{suffix}_ms": chunk for steps in ("10_steps", "default")}
 
     cfg = settle(load_config("recipe=act-aloha", "dataset.path=none", "device=cpu", "compile=false")).agent
     resnet18 = ResNetConfig(depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], layer_type="basic")
@@ -140,28 +142,20 @@ def canter_side():
 
 
 def main(python):
-    sys.path.insert(0, str(Path(__file__).parents[1]))
     printed = subprocess.check_output(
         [python, __file__, "--lerobot"], env=os.environ | {"HF_HUB_OFFLINE": "1"}
     )
     version, theirs = json.loads(printed.splitlines()[-1])
-    ours = canter_side()
-    result = {
-        "cpu": CAPABILITIES.get("cpu_name"),
-        "threads": torch.get_num_threads(),
-        "torch": {"canter": torch.__version__, "lerobot": version},
-        "canter": ours,
-        "lerobot": theirs,
-        "speedup": {
-            name: {
-                key[:-3]: round(theirs[name][key] / ms, 2) for key, ms in times.items() if key != "weights"
-            }
-            for name, times in ours.items()
-        },
-    }
-    text = json.dumps(result, indent=1)
-    (Path(__file__).parent / "results/imitation_speed.json").write_text(text + "\n")
-    print(text)
+    ours, speedup = canter_side(), {}
+    for name, times in ours.items():
+        for key, ms in times.items():
+            if key != "weights":
+                peer = theirs[name][key.replace("_compiled", "")]
+                speedup[f"{name}: {key[:-3]}"] = round(peer / ms, 2)
+                print(f"{name:24}{key[:-3]:26}{peer:9.1f} ms{ms:9.1f} ms{peer / ms:7.2f}x")
+    record(
+        "imitation_speed", {"lerobot_torch": version, "canter": ours, "lerobot": theirs, "speedup": speedup}
+    )
 
 
 if __name__ == "__main__":

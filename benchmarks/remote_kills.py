@@ -144,10 +144,10 @@ def measure(folder, victims, actors, seed):
 
 
 if __name__ == "__main__":
-    from remote_report import report
+    from common import record
 
     kills = int(sys.argv[1]) if len(sys.argv) > 1 else 20
     victims = (["learner", 0, "learner", 1] * kills)[:kills]
     random.Random(0).shuffle(victims)
     with tempfile.TemporaryDirectory() as folder:
-        report("remote_kills", measure(Path(folder), victims, actors=2, seed=0))
+        record("remote_kills", measure(Path(folder), victims, actors=2, seed=0))

@@ -11,7 +11,7 @@ import sys
 import tempfile
 
 import numpy as np
-from remote_report import ROOT, report
+from common import ROOT, record
 
 from canter import Run
 
@@ -64,4 +64,4 @@ if __name__ == "__main__":
                 results[f"{name}, seed {seed}"] = measure(
                     f"{scratch}/{name}-{seed}", [*settings, f"seed={seed}"], episodes
                 )
-                report("remote_pick", results)
+                record("remote_pick", results)

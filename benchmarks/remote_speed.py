@@ -17,8 +17,8 @@ import gymnasium
 import numpy as np
 import psutil
 import torch
+from common import record
 from gymnasium.spaces import Box
-from remote_report import report
 
 import canter
 import canter.training
@@ -116,24 +116,22 @@ def steadiness(delays):
     }
 
 
-def streaming(env=("env=hil-pick",), thread_counts=(1, 2), seconds=(10, 25)):
-    """An actor at 10 Hz. Stand-alone is a run with no server, in a long stretch of updates."""
-    result = {}
-    for threads in thread_counts:
-        settings = [*env, "random_steps=0", "agent.logging_freq=20", f"threads={threads}"]
+def streaming(env=("env=hil-pick",)):
+    """An actor at 10 Hz. Alone is a run with no server, in a long stretch of updates."""
+    settings, rounds, delays = [*env, "random_steps=0", "agent.logging_freq=20"], [], []
+    for _ in range(4):
         with running([*settings, "agent.utd_ratio=100000"], 0, "train/") as alone:
-            before = rate(alone["run"], "update", "train/", seconds[0])
-        served = ["learner.run_freely=true", "learner.actor_hz=10"]
-        with running([*settings, *served], 1, "train/") as both:
-            after = rate(both["run"], "update", "train/", seconds[1])
-        rates = {"alone": before, "with_actor": after, "kept": round(after / before, 3)}
-        result[f"threads={threads}"] = {"updates_per_second": rates, "actor": steadiness(both["delays"])}
-    return result
+            before = rate(alone["run"], "update", "train/", 8)
+        with running([*settings, "learner.run_freely=true", "learner.actor_hz=10"], 1, "train/") as both:
+            after = rate(both["run"], "update", "train/", 12)
+        rounds.append({"alone": before, "with_actor": after, "kept": round(after / before, 3)})
+        delays.append(both["delays"])
+    return {"updates_per_second": rounds, "actor": steadiness(np.concatenate(delays))}
 
 
 def streaming_robot():
     """As with a real robot, no physics competes for the cores."""
-    return streaming(still(False), (2,), (8, 12))
+    return streaming(still(False))
 
 
 def throughput():
@@ -181,7 +179,5 @@ def soak():
 
 if __name__ == "__main__":
     (name,) = sys.argv[1:]
-    report(
-        f"remote_{name}",
-        {each.__name__: each for each in (streaming, streaming_robot, throughput, soak)}[name](),
-    )
+    benchmarks = {each.__name__: each for each in (streaming, streaming_robot, throughput, soak)}
+    record(f"remote_{name}", benchmarks[name]())

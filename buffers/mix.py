@@ -22,7 +22,10 @@ class Mix:
         return sum(map(len, self.buffers))
 
     def sample(self, window: Window, draw: Draw) -> TensorDict:
-        sizes = np.array([len(buffer) for buffer in self.buffers])
+        lengths = [len(buffer) for buffer in self.buffers]
+        if not any(lengths[1:]):  # as in every update of a run without demonstrations
+            return self.buffers[0].sample(window, replace(draw, seed=(*draw.seed, 1)))
+        sizes = np.array(lengths)
         weights = sizes if self.weights is None else (sizes > 0) * self.weights
         # One random shift rounds all edges, so a share below one row still gets its due on average.
         edges = np.cumsum([0, *weights]) / weights.sum() * draw.size + draw.rng().random()

@@ -31,7 +31,8 @@ class Collector(Source, Controller):
 
     def __init__(self, experience: Experience, env: Env, camera: Camera) -> None:
         Source.__init__(self, experience)
-        Controller.__init__(self, experience.agent, explore=True)
+        # Compiling would stall a real robot in the middle of an episode.
+        Controller.__init__(self, experience.agent, explore=True, accelerate=not env.cfg.real)
         self.env, self.camera = env, camera
         self._taken: list[np.ndarray] = []
         self._to_repeat: deque[np.ndarray] = deque()

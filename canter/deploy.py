@@ -66,9 +66,10 @@ def optional_keys(agent: Agent) -> tuple[str, ...]:
 class DeployedPolicy:
     """Maps one raw observation to one action, both NumPy and in the robot's own units."""
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, compile: bool = False) -> None:
         self.spec = agent.spec
-        self._controller = Controller(agent)
+        agent.cfg.compile, agent.cfg.cuda_graphs = compile, False
+        self._controller = Controller(agent, accelerate=True)
         self._optional = optional_keys(agent)
 
     def reset(self) -> None:
@@ -111,11 +112,16 @@ def _checked(observation: Mapping[str, Any], key: str, feature: Feature) -> np.n
     return value
 
 
-def load_policy(run: str | Path | Run, checkpoint: str | int = "best", device: str = "cpu") -> DeployedPolicy:
-    """From a run folder or an exported one. It needs no dataset, no simulator and no network."""
+def load_policy(
+    run: str | Path | Run, checkpoint: str | int = "best", device: str = "cpu", compile: bool = False
+) -> DeployedPolicy:
+    """From a run folder or an exported one. It needs no dataset, no simulator and no network.
+
+    With `compile`, the first call takes up to a minute on a new machine, and the later ones are faster.
+    """
     folder = run.dir if isinstance(run, Run) else Path(run).expanduser()
     if not (folder / DESCRIPTION).is_file():
-        return DeployedPolicy(load_agent(Run(folder), checkpoint, device))
+        return DeployedPolicy(load_agent(Run(folder), checkpoint, device), compile)
     if checkpoint != "best":
         raise CanterError(f"{folder} is an exported policy, which has only one checkpoint.")
-    return DeployedPolicy(_load_exported(folder, device))
+    return DeployedPolicy(_load_exported(folder, device), compile)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from canter.agents.base import Agent
 from canter.buffers.replay import Replay
@@ -24,6 +24,12 @@ class Progress:
     physics_errors: int = 0
     evaluate_at: int | None = None  # the update at which an evaluation is due
     evaluated: list[int] = field(default_factory=list)  # update and env_step of the newest evaluation
+
+
+class Budget(NamedTuple):
+    done: int
+    total: int
+    unit: str
 
 
 class Experience:
@@ -53,11 +59,10 @@ class Experience:
         return self.agent.uniform_warmup and self.warming_up and not pretrained
 
     @property
-    def budget(self) -> tuple[int, int, str]:
-        """How much has been collected, how much is to be, and the unit."""
+    def budget(self) -> Budget:
         if self.cfg.num_steps is None:
-            return self.progress.episode, self.cfg.num_episodes, "episodes"
-        return self.progress.env_step, self.cfg.num_steps, "steps"
+            return Budget(self.progress.episode, self.cfg.num_episodes, "episodes")
+        return Budget(self.progress.env_step, self.cfg.num_steps, "steps")
 
     @property
     def complete(self) -> bool:

@@ -21,7 +21,7 @@ from canter.collector import Collector
 from canter.envs.env import Env
 from canter.envs.operators import operate
 from canter.evaluation import Evaluator
-from canter.experience import Experience, Progress, Source
+from canter.experience import Budget, Experience, Progress, Source
 from canter.matching import check_match
 from canter.ranks import Ranks
 from canter.utils.devices import has_compiler, has_fast_bf16
@@ -81,10 +81,10 @@ class Parts:
             cleanup.callback(part.close)
 
     @property
-    def completion(self) -> tuple[int, int, str]:
-        """How much of the current phase is done, its total, and the unit."""
+    def completion(self) -> Budget:
+        """Of the current phase."""
         if self.progress.update < self.cfg.offline_steps or not collects(self.cfg):
-            return self.progress.update, self.cfg.offline_steps, "updates"
+            return Budget(self.progress.update, self.cfg.offline_steps, "updates")
         return self.experience.budget
 
     @property

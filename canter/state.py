@@ -74,7 +74,7 @@ class TrainingState:
         self.checkpoints.save(parts.progress.update, snapshot, parts.experience.replays)
         parts.source.saved()
         self.checkpoints.prune(parts.cfg.keep_checkpoints, parts.cfg.checkpoint_at)
-        self.folder.update(progress=dict(zip(("done", "total", "unit"), parts.completion, strict=True)))
+        self.folder.update(progress=parts.completion._asdict())
 
     def restore(self) -> bool:
         """Load the newest whole checkpoint, if the run has got as far as saving one."""

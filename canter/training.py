@@ -148,9 +148,7 @@ def _run_and_record(parts: Parts, state: TrainingState, folder: RunFolder) -> No
     again = f"To continue: canter train {shlex.quote(f'run_dir={_quoted(folder.dir)}')} resume=true"
     try:
         loop.run()
-        folder.update(
-            state="finished", progress=dict(zip(("done", "total", "unit"), parts.completion, strict=True))
-        )
+        folder.update(state="finished", progress=parts.completion._asdict())
         _draw_curves(folder.dir, journal)
     except KeyboardInterrupt as stop:
         folder.update(state="interrupted", error=str(stop) or "stopped without a last checkpoint")

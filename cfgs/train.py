@@ -50,7 +50,7 @@ class TrainConfig:
     precision: str = option("auto", "auto is bf16 where that is faster.", choices=("auto", "fp32", "bf16"))
     compile: bool | str = option(
         "auto",
-        "Compile the update; auto does if the run is long enough to gain.",
+        "Compile update and policy; auto does if the run is long enough to gain.",
         choices=("auto", True, False),
     )
     cuda_graphs: bool = option(False, "Replay each update as one CUDA graph. Has never run on a GPU.")

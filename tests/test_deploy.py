@@ -15,6 +15,7 @@ from canter import CanterError, load_policy
 from canter.cli import main
 from canter.deploy import load_agent
 from canter.envs.base import gather
+from canter.utils.devices import has_compiler
 
 SEEN = "agent.obs_types=[state,pixels,instruction,goal.state]"
 ALONE = """
@@ -68,6 +69,17 @@ def test_an_export_acts_like_its_run_with_the_run_the_data_and_the_models_gone(t
             b'"use_pickle": true' in archive.read(n) or b"data.pkl" in archive.read(n)
             for n in archive.namelist()
         )
+
+
+@pytest.mark.skipif(not has_compiler(), reason="needs a C++ compiler")
+@pytest.mark.parametrize("agent", ["diffusion", "act"])
+def test_a_compiled_policy_acts_the_same(tmp_path, agent, caplog):
+    run = imitate(tmp_path, agent, "env=none", "agent.obs_types=[state]")
+    with caplog.at_level("INFO"):
+        compiled = play(load_policy(run, compile=True))
+    assert "Compiling the" in caplog.text
+    assert "cannot be compiled" not in caplog.text
+    np.testing.assert_allclose(compiled, play(load_policy(run)), atol=1e-4)
 
 
 def test_the_program_runs_without_canter_and_nothing_is_overwritten(tmp_path):

@@ -1,6 +1,8 @@
 """The learner: order, durability, pacing, and whole runs with actors."""
 
 import json
+import os
+import threading
 import time
 from contextlib import closing
 
@@ -191,3 +193,13 @@ def test_actors_wait_for_the_pretraining(tmp_path):
 def test_actors_need_an_agent_that_collects(tmp_path):
     with pytest.raises(CanterError, match="Actors and operators need an env"):
         train(tmp_path, "env=none", f"dataset.path={tmp_path}", "offline_steps=1", "learner.listen=0")
+
+
+@pytest.mark.parametrize(("hz", "cores", "yields"), [(10, 1, True), (10, 2, False), ("null", 1, False)])
+def test_a_learner_on_every_core_gives_way_to_an_actor_with_a_rate(tmp_path, monkeypatch, hz, cores, yields):
+    asked = []
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
+    monkeypatch.setattr(os, "setpriority", lambda kind, thread, value: asked.append((thread, value)))
+    Rig(tmp_path, f"learner.actor_hz={hz}").close()
+    own = [value for thread, value in asked if thread == threading.get_native_id()]
+    assert own == ([max(os.nice(0), 10), os.nice(0)] if yields else [])

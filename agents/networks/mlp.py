@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from canter.utils.errors import CanterError
+
 
 class _Mish(torch.autograd.Function):
     """tanh(softplus(x)) is 2 / (1 + sigmoid(-x)²) - 1, which a CPU computes several times faster."""
@@ -169,6 +171,11 @@ class MLP(nn.Module):
     def project_(self) -> None:
         for linear in self.linears:
             linear.project_()
+
+
+def check_subset(count: int, total: int) -> None:
+    if count > total:
+        raise CanterError(f"agent.q_sample_size={count} is more than agent.num_critics={total}.")
 
 
 def draw_members(total: int, count: int, device: torch.device) -> Tensor | None:

@@ -41,6 +41,7 @@ class Learner(Source):
         server.start()
         log.info(server.invitation)
         server.local_actors.start()
+        server.local_actors.give_way()  # after their start, or they would inherit it
 
     def allowed_updates(self) -> int:
         update, earned = self.progress.update, self.experience.earned_updates

@@ -1,10 +1,14 @@
-"""The actors that a learner starts on its own machine."""
+"""The actors that a learner starts on its own machine, and sharing the cores with them."""
 
 import logging
 import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+
+import psutil
+import torch
 
 from canter.cfgs.settle import from_dict
 from canter.cfgs.train import TrainConfig
@@ -14,11 +18,21 @@ from canter.utils.errors import CanterError
 
 log = logging.getLogger(__name__)
 
+NICENESS = 10
+
+
+def _set_niceness(value: int) -> None:
+    """Linux keeps one for each thread, and only a privileged process may lower it."""
+    for thread in psutil.Process().threads():
+        with suppress(PermissionError, ProcessLookupError):
+            os.setpriority(os.PRIO_PROCESS, thread.id, value)
+
 
 class LocalActors:
     def __init__(self, cfg: TrainConfig) -> None:
         self.cfg = cfg
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._niceness: int | None = None  # from before `give_way`
         if cfg.env.real and cfg.learner.local_actors > 1:
             raise CanterError("env.real=true is one robot, so learner.local_actors can be 1 at most.")
 
@@ -32,6 +46,13 @@ class LocalActors:
         self._processes += [
             self._launch() for _ in range(len(self._processes), self.cfg.learner.local_actors)
         ]
+
+    def give_way(self) -> None:
+        """If the updates take every core, let an actor that has a rate to hold go first."""
+        in_real_time = self.cfg.learner.actor_hz or self.cfg.env.real
+        if in_real_time and torch.get_num_threads() >= len(os.sched_getaffinity(0)):
+            self._niceness = os.nice(0)
+            _set_niceness(max(self._niceness, NICENESS))
 
     def _launch(self) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-m", "canter", "actor", str(self.cfg.run_dir), *self.settings]
@@ -52,6 +73,8 @@ class LocalActors:
                 raise CanterError(f"A local actor ended with code {process.returncode}; its error is above.")
 
     def close(self) -> None:
+        if self._niceness is not None:
+            _set_niceness(self._niceness)
         for process in self._processes:
             process.terminate()
         for process in self._processes:
