@@ -1,8 +1,9 @@
 PYTHON ?= python3
+LEROBOT_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint types docs
+.PHONY: install demo test lint types docs bench gpu
 
 install: $(VENV)/installed
 
@@ -31,3 +32,28 @@ types: install
 
 docs: install
 	$(BIN)/python -c "from canter.cfgs.help import reference_page; print(reference_page(), end='')" > docs/configuration.md
+
+# About an hour, on cores that do nothing else.
+bench: install .venv-peers/installed .venv-lerobot/installed
+	$(BIN)/python benchmarks/sac_loop.py .venv-peers/bin/python
+	$(BIN)/python benchmarks/sac_scores.py .venv-peers/bin/python
+	$(BIN)/python benchmarks/iqrl_update.py walker-walk
+	$(BIN)/python benchmarks/iqrl_update.py dog-run
+	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/imitation_speed.py .venv-lerobot/bin/python
+
+.venv-peers/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet -r $<
+	touch $@
+
+.venv-lerobot/installed:
+	$(LEROBOT_PYTHON) -m venv .venv-lerobot
+	.venv-lerobot/bin/pip install --quiet 'lerobot[dataset,diffusion]==0.7.1'
+	touch $@
+
+gpu: install
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'This needs a GPU.'"
+	$(BIN)/python -m pytest -q tests/test_graphs.py
+	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/iqrl_update.py walker-walk device=cuda cuda_graphs=true

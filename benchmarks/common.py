@@ -27,3 +27,10 @@ def record(name, results):
     text = json.dumps({"machine": machine, **results}, indent=1)
     (RESULTS / f"{name}.json").write_text(text + "\n")
     print(f"Wrote {RESULTS / name}.json")
+
+
+def stored(name):
+    """The results that `record` last wrote under `name`, if any."""
+    path = RESULTS / f"{name}.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    return {key: value for key, value in results.items() if key != "machine"}

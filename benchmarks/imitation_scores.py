@@ -7,15 +7,14 @@ run is there already. Its last checkpoint is scored beside the same policy untra
 """
 
 import json
-import platform
 import sys
 import time
 from contextlib import closing
 from pathlib import Path
 
 import torch
+from common import record, stored
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
 import canter
 from canter.deploy import load_agent
 from canter.evaluation import interval, open_env, play, scores
@@ -25,7 +24,6 @@ from canter.resume import saved_config
 SEED, UNTRAINED_EPISODES = 1000, 50
 EPISODES = {"pusht-state": 200, "pusht-act": 100, "pusht-image": 100}
 PAPERS_SAMPLER = {"sampler": "ddpm", "sampling_steps": 100, "temperature": 1.0}
-RESULTS = Path(__file__).parent / "results/imitation_scores.json"
 
 
 def score(cfg, agent, episodes):
@@ -66,10 +64,7 @@ def measure(recipe, dataset, folder):
 def main(dataset, folder, *recipes):
     for recipe in recipes or EPISODES:
         result = measure(recipe, dataset, Path(folder, recipe))
-        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        machine = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
-        results |= {"cpu": machine, "torch": torch.__version__, "first_seed": SEED, recipe: result}
-        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+        record("imitation_scores", stored("imitation_scores") | {"first_seed": SEED, recipe: result})
         print(recipe, json.dumps(result))
 
 

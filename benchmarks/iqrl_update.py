@@ -14,6 +14,7 @@ from contextlib import ExitStack
 
 import torch
 from common import record
+from trainers import spread
 
 from canter import load_config
 from canter.cfgs.settle import settle
@@ -69,10 +70,10 @@ def main(task="walker-walk", *overrides):
     for name in rounds[0]:
         ratios = [times["authors"] / times[name] for times in rounds]
         print(
-            f"{name:30}{statistics.median(times[name] for times in rounds):7.1f} ms   "
-            f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+            f"{name:30}{statistics.median(times[name] for times in rounds):7.1f} ms   {spread(ratios, 'x')}"
         )
-    record(f"iqrl_update_{task}", {"overrides": overrides, "threads": torch.get_num_threads(), "ms": rounds})
+    name = "_".join(["iqrl_update", task, *overrides])
+    record(name, {"overrides": overrides, "threads": torch.get_num_threads(), "ms": rounds})
 
 
 if __name__ == "__main__":

@@ -41,9 +41,12 @@ class Collector(Source, Controller):
 
     def _rollout(self) -> Iterator[Step]:
         episodes = count(self.experience.progress.episode)
-        return rollout(
-            self.env, self, (episode_seed(self.experience.cfg.seed, number) for number in episodes)
-        )
+        seeds = (episode_seed(self.experience.cfg.seed, number) for number in episodes)
+        for step in rollout(self.env, self, seeds):
+            self._taken.append(self._proposed)  # only now, because the simulator may fail
+            if step.done:
+                self._taken = []
+            yield step
 
     def act(self, slots: Sequence[int], observations: Sequence[Observation]) -> np.ndarray:
         if self._to_repeat:
@@ -54,7 +57,7 @@ class Collector(Source, Controller):
             action = self.experience.agent.random_action().numpy()
         else:
             action = super().act(slots, observations)[0]
-        self._taken.append(action)
+        self._proposed = action
         return action[None]
 
     def collect(self, idle: bool) -> None:
@@ -70,8 +73,6 @@ class Collector(Source, Controller):
             self.camera.start("train", progress.update, self.env)
         step = next(self._steps)
         self.camera.follow("train", step)
-        if step.done:
-            self._taken = []
         self.experience.add(step)
 
     def state(self) -> Any:

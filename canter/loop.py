@@ -11,12 +11,12 @@ import torch
 
 from canter.agents.base import Batch
 from canter.agents.dormancy import dormant_ratio
+from canter.envs.env import IN_SIMULATOR
 from canter.evaluation import own_randomness
 from canter.journal import Journal
 from canter.parts import Parts
 from canter.state import TrainingState
 from canter.utils import signals
-from canter.validation import validate
 
 
 class Loop:
@@ -50,6 +50,10 @@ class Loop:
                     return
         except signals.Interrupted:
             self.save()
+            raise
+        except Exception as error:
+            if IN_SIMULATOR in getattr(error, "__notes__", ()):  # which leaves the training state whole
+                self.save()
             raise
 
     def _collect(self, idle: bool) -> None:
@@ -155,7 +159,10 @@ class Loop:
         if update >= cfg.eval_after_updates or parts.is_spent:
             row |= parts.evaluator(update)
         with own_randomness(cfg.eval_seed, agent.device), torch.no_grad():
-            row |= validate(parts, self.journal)
+            if parts.dataset is not None:
+                from canter.validation import validate  # matplotlib would delay the first step
+
+                row |= validate(parts, self.journal)
             if len(parts.batches.buffer):
                 batch = Batch.of(parts.batches[update].to(agent.device))
                 row |= {f"train/{name}": value for name, value in agent.diagnose(batch).items()}

@@ -15,7 +15,7 @@ from canter.utils.options import walk
 CHANGEABLE = (
     *("num_episodes", "num_steps", "offline_steps"),
     *("device", "agent.device", "threads", "prefetch", "data_workers", "eval_workers"),
-    *("learner.", "operator"),
+    *("learner.", "operator", "env.timeout"),
     *("verbose", "agent.verbose", "agent.logging_freq", "log_", "capture_", "keep_", "checkpoint_"),
     *("use_wandb", "wandb_", "use_tensorboard", "run_name", "eval_every_", "dataset.cache_dir"),
     "dataset.path",  # a dataset may move; its fingerprint shows whether it is the same

@@ -175,8 +175,8 @@ def _run_and_record(parts: Parts, state: TrainingState, folder: RunFolder) -> No
 
 
 def _quoted(path: Path) -> str:
-    """As Hydra's override grammar needs it."""
-    return str(path) if shlex.quote(str(path)) == str(path) and "," not in str(path) else f'"{path}"'
+    """Hydra would take a comma for a sweep."""
+    return f'"{path}"' if "," in str(path) else str(path)
 
 
 def _draw_curves(run_dir: Path, journal: Journal) -> None:

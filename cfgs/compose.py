@@ -1,5 +1,6 @@
 """From overrides to a composed config, with Hydra's complaints put in the user's terms."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ from canter.utils.options import walk
 
 def load_config(*overrides: str) -> DictConfig:
     """Compose a config as the command line would. It can be changed further before `train`."""
+    overrides = tuple(map(quoted, overrides))
     with explained():
         prepare(overrides)
         previous = GlobalHydra.instance().hydra  # a notebook's own, or that of a running sweep
@@ -31,6 +33,23 @@ def load_config(*overrides: str) -> DictConfig:
             GlobalHydra.instance().hydra = previous
     note_overrides(cfg, overrides)
     return cfg
+
+
+def quoted(override: str) -> str:
+    """Hydra takes accents, `=` and most punctuation only inside quotes, which a shell has already removed."""
+    try:
+        OverridesParser.create().parse_override(override)
+    except HydraException:
+        key, _, value = override.partition("=")
+        if not re.fullmatch(r"[+~]*[\w./@-]+", key, re.ASCII) or not value:
+            raise CanterError(f"{override!r} is not a setting. Write key=value.") from None
+        if re.search(r"""[,"\\]|^[\[{']|\$\{""", value):  # more than plain text may be meant
+            raise CanterError(
+                f"Cannot read {override!r}. Close its brackets, and put text with commas or accents in inner "
+                f"""quotes, as in '{key}="a, é"' or '{key}=["a b","é"]'."""
+            ) from None
+        return f'{key}="{value}"'
+    return override
 
 
 def prepare(overrides: Sequence[str]) -> None:
@@ -75,6 +94,8 @@ def _explain(error: BaseException) -> CanterError:
     if cause is None:
         return CanterError(str(error))
     key = str(cause.full_key)
+    if "dict is not a subclass of PartConfig" in str(cause):
+        return CanterError("Add a part to dataset.mix as a whole: '+dataset.mix={NAME:{path:DIR}}'.")
     if not isinstance(cause, errors.ConfigAttributeError | errors.ConfigKeyError):
         return CanterError(f"Impossible value for {key}: {str(cause).splitlines()[0]}")
     if cause.object_type is None or cause.object_type is dict:

@@ -100,6 +100,9 @@ class EnvConfig:
     real: bool = option(
         False, "A real robot: never open it twice, and never repeat its past actions to resume an episode."
     )
+    timeout: float | None = option(
+        300.0, "Seconds after which a step or reset counts as hung. A real robot has no limit.", gt=0
+    )
 
     @property
     def label(self) -> str:

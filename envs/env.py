@@ -12,7 +12,10 @@ from torchrl.envs import EnvBase
 from canter.envs.base import EnvConfig, Observation
 from canter.envs.slots import Decision, Slots
 from canter.envs.workers import Workers
+from canter.utils import signals
 from canter.utils.errors import CanterError
+
+IN_SIMULATOR = "This happened in the simulator."  # a note on its exceptions
 
 
 class Env(EnvBase):
@@ -49,7 +52,7 @@ class Env(EnvBase):
         self.done_spec = Composite(flags, shape=(count,))
 
     def begin(self, indices: Sequence[int], seeds: Sequence[int]) -> list[Observation]:
-        return self.slots.call("begin", indices, seeds)
+        return self._call("begin", indices, seeds)
 
     def advance(self, indices: Sequence[int], actions: np.ndarray) -> list[Decision]:
         if not np.isfinite(actions).all():
@@ -57,10 +60,22 @@ class Env(EnvBase):
                 "The agent chose a non-finite action, so its weights have diverged; the environment is not at "
                 "fault. Try a lower agent.lr, or precision=fp32."
             )
-        return self.slots.call("advance", indices, actions)
+        return self._call("advance", indices, actions)
 
     def frame(self, index: int) -> np.ndarray:
-        return self.slots.call("render", [index])[0]
+        return self._call("render", [index])[0]
+
+    def _call(self, *request: Any) -> list[Any]:
+        try:
+            try:
+                with signals.deadline(None if self.cfg.real else self.cfg.timeout):
+                    return self.slots.call(*request)
+            except signals.Hung as hung:
+                waited = f"env.timeout={self.cfg.timeout:g} seconds"
+                raise CanterError(f"{self.cfg.label} has not answered for {waited}.") from hung
+        except Exception as error:
+            error.add_note(IN_SIMULATOR)
+            raise
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         self.slots.close()

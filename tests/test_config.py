@@ -162,3 +162,22 @@ def test_a_notebook_can_train_twice_and_finds_everything_as_it_was(tmp_path, mon
     assert first.dir.is_relative_to(tmp_path / "output")
     assert first.metrics["eval/episodic_return"].equals(second.metrics["eval/episodic_return"])
     assert first.plot()._repr_png_().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("text", ["mon café", "日本語/1", "a=b", "it's", "run (2)", "50%!", "a;b&c#d"])
+def test_a_path_needs_no_inner_quotes(text):
+    assert load_config(f"run_dir={text}").run_dir == text
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("run_dir=é,è", "inner quotes"),
+        ("agent.mlp_dims=[1,2", "Close its brackets"),
+        ("agent sac", "is not a setting"),
+        ("+dataset.mix.lab.path=x", r"\+dataset.mix=\{NAME"),
+    ],
+)
+def test_an_override_that_cannot_be_read_says_how_to_write_it(override, message):
+    with pytest.raises(CanterError, match=message):
+        load_config(override)

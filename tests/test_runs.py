@@ -5,6 +5,7 @@ import os
 import pty
 import select
 import shutil
+import signal
 import subprocess
 import sys
 import termios
@@ -19,6 +20,7 @@ from canter import CanterError, Run, load_policy
 from canter.checkpoints import load_replays
 from canter.cli import main
 from canter.evaluation import interval
+from canter.utils import signals
 
 
 def evaluations(run):
@@ -205,6 +207,28 @@ def test_a_failed_run_says_why(tmp_path):
     assert Run(tmp_path).status["state"] == "failed"
     assert "the toy broke" in Run(tmp_path).status["error"]
     assert "toys.py" in (tmp_path / "train.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        ("hang", CanterError, "custom has not answered for env.timeout=2 seconds"),
+        ("hang and signal", signals.Interrupted, "SIGTERM"),
+        ("blind", CanterError, "non-finite observation 'state' at step 3"),
+        ("raise", RuntimeError, "the toy broke"),
+    ],
+)
+def test_a_simulator_that_fails_costs_no_step(tmp_path, monkeypatch, fault, error, message):
+    monkeypatch.setattr(signals, "TICK_SECONDS", 0.1)
+    monkeypatch.setattr(signals, "GRACE_SECONDS", 0.5)
+    broken = [f"+env.kwargs.fault={fault}", "+env.kwargs.fault_at=18", "env.timeout=2"]
+    with pytest.raises(error, match=message):
+        train(tmp_path, *TINY["sac"], *COUNTING, *SHORT, *broken)
+    assert Run(tmp_path).checkpoint("last").name == "7"
+    assert len(load_replays(tmp_path)["online"]) == 17
+    assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
+    assert signal.getsignal(signal.SIGALRM) == signal.SIG_DFL
+    assert evaluations(train(tmp_path, "resume=true"))[-1][0] >= 30
 
 
 def test_debug_goes_through_every_stage_with_a_bar_on_a_terminal(tmp_path):

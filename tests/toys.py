@@ -1,6 +1,9 @@
 """Tiny Gymnasium tasks, used as `env=custom env.factory=toys:Name`."""
 
 import os
+import signal
+import time
+from contextlib import suppress
 
 import gymnasium
 import numpy as np
@@ -69,6 +72,12 @@ class Counting(gymnasium.Env):
                 from canter.envs.base import Diverged
 
                 raise Diverged
+            if self.fault in ("hang", "hang and signal"):
+                if self.fault != "hang":
+                    os.kill(os.getpid(), signal.SIGTERM)
+                while True:
+                    with suppress(Exception):
+                        time.sleep(60)
             if self.fault == "raise":
                 raise RuntimeError("the toy broke")
             observation *= np.nan if self.fault == "blind" else 1

@@ -9,6 +9,8 @@ from types import FrameType
 
 # SIGUSR2 is submitit's warning of a time limit or preemption.
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2)
+TICK_SECONDS = 5.0
+GRACE_SECONDS = 15.0  # of a hang after a signal; Slurm kills 30 seconds after its SIGTERM
 
 
 class Interrupted(KeyboardInterrupt):
@@ -23,6 +25,9 @@ class Interrupted(KeyboardInterrupt):
 class _State:
     received: int = 0
     at_once: bool = False
+    waited: float = 0.0  # in the open `deadline`
+    limit: float = 0.0
+    thread: int | None = None  # the one that gets the ticks
 
 
 _state = _State()
@@ -42,6 +47,32 @@ def _handle(number: int, frame: FrameType | None) -> None:
         raise Interrupted(number)
 
 
+class Hung(BaseException):
+    """A `deadline` has passed. A simulator's own `except Exception` must not swallow this."""
+
+
+def _tick(number: int, frame: FrameType | None) -> None:
+    _state.waited += TICK_SECONDS
+    if _state.received and _state.waited >= GRACE_SECONDS:
+        raise Interrupted(_state.received)
+    if _state.waited >= _state.limit:
+        raise Hung
+
+
+@contextmanager
+def deadline(seconds: float | None) -> Iterator[None]:
+    """Within `deferred`, raise `Hung` after `seconds`. It counts ticks, so a suspended process is not hung."""
+    if seconds is None or _state.thread != threading.get_ident():
+        yield
+        return
+    _state.waited, _state.limit = 0.0, seconds
+    signal.setitimer(signal.ITIMER_REAL, TICK_SECONDS, TICK_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
 @contextmanager
 def deferred() -> Iterator[None]:
     """Inside, signals only set `received`. Those that the user ignores, as with nohup, stay ignored."""
@@ -50,9 +81,14 @@ def deferred() -> Iterator[None]:
     if is_main and signal.SIGINT not in wanted:  # shells ignore these for `command &` without being asked
         wanted += [signal.SIGINT, signal.SIGQUIT]
     previous = {number: signal.signal(number, _handle) for number in dict.fromkeys(wanted)}
+    ticking = is_main and signal.getsignal(signal.SIGALRM) == signal.SIG_DFL  # or the timer is someone else's
+    if ticking:
+        previous[signal.SIGALRM], _state.thread = signal.signal(signal.SIGALRM, _tick), threading.get_ident()
     try:
         yield
     finally:
+        if ticking:
+            _state.thread = None
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         _state.received = 0

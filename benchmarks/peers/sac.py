@@ -1,20 +1,17 @@
 """Train Stable-Baselines3's or SBX's SAC, at its defaults, on a DeepMind Control task. Runs in the peers' venv.
 
-Prints one JSON row per `--every` steps: the step, the seconds of training so far (start-up included, evaluation
-not), and the mean return on canter's evaluation seeds.
+Prints one JSON row per `--every` steps, with the mean return on canter's evaluation seeds.
 """
 
 import argparse
 import json
 import os
-import time
 
-START = time.perf_counter()
 os.environ["MUJOCO_GL"] = "disable"
 
-import gymnasium as gym  # noqa: E402
-import numpy as np  # noqa: E402
-from dm_control import suite  # noqa: E402
+import gymnasium as gym
+import numpy as np
+from dm_control import suite
 
 REPEAT, EVAL_SEED = 2, 100_000
 
@@ -65,17 +62,15 @@ def main():
         from stable_baselines3 import SAC
 
     model = SAC("MlpPolicy", Task(args.task), seed=args.seed, device="cpu")
-    tasks, evaluating = [], 0.0
+    tasks = []
     for step in range(args.every, args.steps + 1, args.every):
         model.learn(args.every // REPEAT, reset_num_timesteps=False)
-        paused = time.perf_counter()
-        row = {"env_step": step, "seconds": paused - START - evaluating}
+        row = {"env_step": step, "return": 0.0}
         if args.episodes:
             tasks = tasks or [Task(args.task) for _ in range(args.episodes)]
             row["return"] = score(model, tasks)
         print(json.dumps(row), flush=True)
-        evaluating += time.perf_counter() - paused
-        if row.get("return", 0) >= args.until:
+        if row["return"] >= args.until:
             break
 
 

@@ -17,8 +17,9 @@ def main(arguments: list[str]) -> None:
         print(help_text([argument for argument in arguments if "=" in argument]))
         return
 
-    from canter.cfgs.compose import explained, prepare
+    from canter.cfgs.compose import explained, prepare, quoted
 
+    arguments = [quoted(each) if _is_override(each) else each for each in arguments]
     if "hydra/sweeper=optuna" in arguments and not any("sweeper.direction=" in each for each in arguments):
         # Beside the other overrides, since Hydra takes no flag between them.
         arguments.insert(arguments.index("hydra/sweeper=optuna"), "hydra.sweeper.direction=maximize")
@@ -29,8 +30,12 @@ def main(arguments: list[str]) -> None:
         mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
         explained(),
     ):
-        prepare([argument for argument in arguments if "=" in argument and not argument.startswith("-")])
+        prepare(list(filter(_is_override, arguments)))
         hydra.main("pkg://canter.cfgs", "train", version_base="1.3")(job)()
+
+
+def _is_override(argument: str) -> bool:
+    return "=" in argument and not argument.startswith("-")
 
 
 def job(composed: DictConfig) -> float | None:
