@@ -99,9 +99,10 @@ def starting():
         return round(microseconds(lambda: subprocess.run(line, capture_output=True), 1) / 1e6, 2)
 
     def first_step(*settings):
-        with tempfile.TemporaryDirectory() as folder, closing(
-            trainers.canter(folder, *settings, "verbose=true", "max_episode_steps=1")
-        ) as process:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            closing(trainers.canter(folder, *settings, "verbose=true", "max_episode_steps=1")) as process,
+        ):
             return round(process.run_to(1)[1], 2)
 
     timers = {

@@ -12,12 +12,13 @@ from canter.agents.config import RLConfig
 from canter.buffers.dataset_config import is_hub_id
 from canter.cfgs.compose import explained
 from canter.cfgs.registry import AGENTS, ENVS, SHARED_WITH_AGENT, outside_source
-from canter.cfgs.train import TrainConfig
+from canter.cfgs.train import IMITATION_UPDATES, TrainConfig
 from canter.envs.base import EnvConfig
 from canter.utils.errors import CanterError, unknown
 from canter.utils.imports import absolute
 from canter.utils.options import check_options, walk
 
+DEBUG_UPDATES = 8
 SHARED_WITH_ENV = {
     "env_name": "name",
     "task_name": "task",
@@ -89,7 +90,7 @@ def _shrink(cfg: TrainConfig) -> None:
         "num_steps": None,
         "random_episodes": 1,
         "random_steps": None,
-        "offline_steps": min(cfg.offline_steps, 8),
+        "offline_steps": min(cfg.offline_steps, DEBUG_UPDATES),
         "max_episode_steps": steps,
         "env.max_episode_steps": steps,
         "eval_every_episodes": 2,
@@ -127,13 +128,15 @@ def _check_together(cfg: TrainConfig) -> None:
 
 
 def check_plan(cfg: TrainConfig) -> None:
-    """Refuse a run that would have nothing to learn from, or nothing to do."""
+    """Refuse a run that would have nothing to learn from, or nothing to do. Fills in an imitator's budget."""
     name, has_env = f"agent={cfg.agent.name}", cfg.env.simulator != "none"
     if not isinstance(cfg.agent, RLConfig):
         if not cfg.dataset.given:
             raise CanterError(f"{name} learns from demonstrations. Set dataset.path.")
         if has_env and cfg.env.label == "dog-run" and not {"env", "env_name"} & set(cfg.typed_keys):
             raise CanterError(f"{name} needs the dataset's own environment: set env=..., or env=none.")
+        if not cfg.offline_steps and "offline_steps" not in cfg.typed_keys:
+            cfg.offline_steps = DEBUG_UPDATES if cfg.debug else IMITATION_UPDATES
     elif not has_env and not cfg.dataset.given:
         raise CanterError(f"{name} with env=none has no experience. Choose an env, or set dataset.path.")
     if (cfg.learner.serves or cfg.operator) and not (has_env and isinstance(cfg.agent, RLConfig)):

@@ -9,6 +9,8 @@ from canter.buffers.dataset_config import DatasetConfig
 from canter.cfgs.learner import LearnerConfig
 from canter.utils.options import option
 
+IMITATION_UPDATES = 100_000
+
 
 @dataclass
 class TrainConfig:
@@ -37,7 +39,9 @@ class TrainConfig:
     num_steps: int | None = option(None, "Steps to collect; replaces `num_episodes`.", ge=0)
     random_episodes: int = option(10, "Episodes of warm-up, which earn no updates.", ge=0)
     random_steps: int | None = option(None, "Steps of warm-up; replaces `random_episodes`.", ge=0)
-    offline_steps: int = option(0, "Updates on the dataset alone, before any collecting.", ge=0)
+    offline_steps: int = option(
+        0, f"Updates on the dataset alone, before any collecting; {IMITATION_UPDATES:,} for imitation.", ge=0
+    )
 
     # Replay and batches
     buffer_size: int = option(10_000_000, "Observations that the replay buffer holds at most.", ge=64)

@@ -181,3 +181,11 @@ def test_a_path_needs_no_inner_quotes(text):
 def test_an_override_that_cannot_be_read_says_how_to_write_it(override, message):
     with pytest.raises(CanterError, match=message):
         load_config(override)
+
+
+def test_an_imitator_has_a_budget_unless_one_is_typed():
+    settings = ["agent=act", "env=none", "dataset.path=somewhere"]
+    assert settle(load_config(*settings)).offline_steps == 100_000
+    assert settle(load_config(*settings, "offline_steps=7")).offline_steps == 7
+    with pytest.raises(CanterError, match="nothing to do"):
+        settle(load_config(*settings, "offline_steps=0"))

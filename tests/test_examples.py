@@ -49,3 +49,18 @@ threading.Thread(target=press_stop).start()
     assert (run.status["attempts"], run.rows()[-1]["update"]) == (2, 300)
     shown = sum("<video" in output.get("data", {}).get("text/html", "") for output in outputs)
     assert shown == 1 or "Videos are skipped" in (run.dir / "train.log").read_text()
+
+
+def test_an_outside_agent_sweeps_and_learns_from_an_actor(tmp_path):
+    short = [*TD3, "num_steps=400", "num_eval_episodes=1", "threads=1"]
+    sweep = start(
+        "train", "-m", *short, "seed=1,2", "hydra/launcher=local", "hydra.sweep.dir=s", cwd=tmp_path
+    )
+    assert sweep.wait() == 0, sweep.stdout.read()
+    assert [Run(tmp_path / "s" / job).checkpoint("last").name for job in "01"] == ["100", "100"]
+
+    run = train(
+        tmp_path / "served", *short, "num_steps=1200", "learner.local_actors=1", "num_eval_episodes=10"
+    )
+    assert run.rows("learner/")[-1]["update"] >= 900
+    assert run.score >= 0.8

@@ -1,0 +1,182 @@
+format_version: 1
+agent:
+  kind: diffusion
+  name: diffusion
+  obs_types: null
+  batch_size: 8
+  logging_freq: 100
+  device: cpu
+  precision: fp32
+  compile: false
+  cuda_graphs: false
+  verbose: false
+  history: 2
+  horizon: 2
+  n_action_steps: 1
+  relative_to: []
+  object_pose: []
+  mirror: false
+  goal_steps: []
+  goal_share: 0.5
+  default_goal: []
+  state_noise: 0.0
+  vision:
+    trunk: small
+    widths:
+    - 32
+    - 64
+    - 64
+    pretrained: true
+    frozen: false
+    crop: 0.9
+    shift: 0
+    colour: 0.0
+    architecture: null
+  share_trunk: true
+  text_encoder: distilbert/distilbert-base-uncased
+  text_width: null
+  lr: 0.001
+  trunk_lr: 1.0e-05
+  betas:
+  - 0.9
+  - 0.99
+  weight_decay: 0.01
+  warmup_steps: 200
+  lr_schedule: cosine
+  decay_steps: null
+  grad_clip_norm: 10.0
+  accumulate: 1
+  ema_decay: 0.0
+  denoiser: mlp
+  widths:
+  - 4
+  kernel_size: 5
+  level_width: 4
+  keypoints: 32
+  camera_width: 64
+  encoder_dims: []
+  noise_levels: 100
+  prediction: v
+  noise_draws: null
+  mask_padding: false
+  sampler: ddim
+  sampling_steps: 10
+  temperature: 0.5
+env:
+  simulator: gym
+  name: Pendulum-v1
+  task: ''
+  action_repeat: 1
+  max_episode_steps: 10
+  instruction: null
+  real: false
+  kwargs: {}
+  image_size: 64
+dataset:
+  path: /runs/demos
+  weight: 1.0
+  state: null
+  vectors: {}
+  cameras: null
+  image_size: null
+  bgr_cameras: []
+  actions: null
+  action_scale: []
+  action_offset: []
+  action_mask: []
+  fps: null
+  episodes: null
+  exclude: []
+  only_successful: false
+  only_labelled: false
+  drop_last: 0
+  subsample_length: null
+  episode_end: stored
+  allow_missing: false
+  split: null
+  valid_split: null
+  valid_fraction: 0.0
+  split_seed: 0
+  mix: {}
+  cache_dir: null
+  cache_gb: 50.0
+  stream_gb: 2.0
+  stream_steps: 64
+learner:
+  listen: null
+  local_actors: 0
+  publish_every_seconds: 4.0
+  run_freely: false
+  actor_hz: null
+  max_lead: 500
+  inbox_mb: 1024.0
+operator: null
+run_dir: /runs/diffusion
+resume: false
+checkpoint: null
+seed: 42
+debug: false
+plugins: []
+env_name: Pendulum-v1
+task_name: ''
+action_repeat: 1
+max_episode_steps: 10
+num_episodes: 3000
+num_steps: null
+random_episodes: 10
+random_steps: null
+offline_steps: 20
+buffer_size: 10000000
+demo_share: 0.5
+prefetch: 5
+data_workers: 0
+device: cpu
+precision: fp32
+compile: false
+cuda_graphs: false
+threads: 1
+eval_every_episodes: 20
+eval_every_steps: null
+eval_every_updates: 5000
+eval_after_updates: 0
+num_eval_episodes: 1
+eval_seed: 100000
+eval_batch_size: 10
+eval_workers: 0
+eval_envs: {}
+eval_stop_on_success: false
+valid_samples: 1024
+checkpoint_every_seconds: 300.0
+checkpoint_every_updates: null
+checkpoint_at: []
+keep_checkpoints: 5
+verbose: false
+capture_eval_video: false
+capture_train_video: false
+keep_videos: 10
+log_dormant_neuron_ratio: false
+use_tensorboard: false
+use_wandb: false
+run_name: diffusion-2027-01-02_10-32-25
+wandb_project_name: iqrl
+wandb_entity: null
+wandb_group: null
+wandb_tags: []
+wandb_notes: null
+wandb_mode: null
+typed_keys:
+- agent
+- agent.widths
+- agent.level_width
+- env
+- max_episode_steps
+- dataset.path
+- offline_steps
+- agent.batch_size
+- agent.horizon
+- agent.n_action_steps
+- num_eval_episodes
+- device
+- threads
+- agent.ema_decay
+- run_dir

@@ -1,0 +1,186 @@
+format_version: 1
+agent:
+  kind: iqrl
+  name: iqrl
+  obs_types:
+  - state
+  batch_size: 8
+  logging_freq: 100
+  device: cpu
+  precision: fp32
+  compile: false
+  cuda_graphs: false
+  verbose: false
+  utd_ratio: 1.0
+  update_every: episode
+  gamma: 0.99
+  nstep: 1
+  frame_stack: null
+  vision:
+    trunk: small
+    widths:
+    - 16
+    - 32
+    - 32
+    pretrained: true
+    frozen: false
+    crop: 1.0
+    shift: 4
+    colour: 0.0
+    architecture: null
+  camera_features: 64
+  mlp_dims:
+  - 4
+  lr: 0.0003
+  actor_update_freq: 2
+  tau: 0.005
+  num_critics: 2
+  q_sample_size: 2
+  q_dropout: 0.0
+  policy_noise: 0.2
+  noise_clip: 0.3
+  latent_dim: 2
+  horizon: 5
+  rho: 0.9
+  enc_mlp_dims:
+  - 4
+  enc_lr: 0.0001
+  enc_tau: 0.005
+  enc_update_freq: 1
+  grad_clip_norm: 20.0
+  use_tar_enc: true
+  use_delta: true
+  enc_norm_type: ln
+  enc_dropout: 0.0
+  use_tc_loss: true
+  use_rew_loss: false
+  use_cosine_similarity_dynamics: true
+  use_fsq: true
+  fsq_levels:
+  - 8
+  - 8
+  use_latent_projection: false
+  projection_mlp_dims:
+  - 256
+  proj_dim: null
+  exploration_noise_start: 1.0
+  exploration_noise_end: 0.1
+  exploration_noise_num_steps: 50
+env:
+  simulator: gym
+  name: Pendulum-v1
+  task: ''
+  action_repeat: 1
+  max_episode_steps: 10
+  instruction: null
+  real: false
+  kwargs: {}
+  image_size: 64
+dataset:
+  path: null
+  weight: 1.0
+  state: null
+  vectors: {}
+  cameras: null
+  image_size: null
+  bgr_cameras: []
+  actions: null
+  action_scale: []
+  action_offset: []
+  action_mask: []
+  fps: null
+  episodes: null
+  exclude: []
+  only_successful: false
+  only_labelled: false
+  drop_last: 0
+  subsample_length: null
+  episode_end: stored
+  allow_missing: false
+  split: null
+  valid_split: null
+  valid_fraction: 0.0
+  split_seed: 0
+  mix: {}
+  cache_dir: null
+  cache_gb: 50.0
+  stream_gb: 2.0
+  stream_steps: 64
+learner:
+  listen: null
+  local_actors: 0
+  publish_every_seconds: 4.0
+  run_freely: false
+  actor_hz: null
+  max_lead: 500
+  inbox_mb: 1024.0
+operator: null
+run_dir: /runs/iqrl
+resume: false
+checkpoint: null
+seed: 42
+debug: false
+plugins: []
+env_name: Pendulum-v1
+task_name: ''
+action_repeat: 1
+max_episode_steps: 10
+num_episodes: 3
+num_steps: null
+random_episodes: 1
+random_steps: null
+offline_steps: 0
+buffer_size: 10000000
+demo_share: 0.5
+prefetch: 5
+data_workers: 0
+device: cpu
+precision: fp32
+compile: false
+cuda_graphs: false
+threads: 1
+eval_every_episodes: 20
+eval_every_steps: null
+eval_every_updates: 5000
+eval_after_updates: 0
+num_eval_episodes: 1
+eval_seed: 100000
+eval_batch_size: 10
+eval_workers: 0
+eval_envs: {}
+eval_stop_on_success: false
+valid_samples: 1024
+checkpoint_every_seconds: 300.0
+checkpoint_every_updates: null
+checkpoint_at: []
+keep_checkpoints: 5
+verbose: false
+capture_eval_video: false
+capture_train_video: false
+keep_videos: 10
+log_dormant_neuron_ratio: false
+use_tensorboard: false
+use_wandb: false
+run_name: iqrl-2027-01-02_10-32-24
+wandb_project_name: iqrl
+wandb_entity: null
+wandb_group: null
+wandb_tags: []
+wandb_notes: null
+wandb_mode: null
+typed_keys:
+- agent
+- agent.mlp_dims
+- agent.enc_mlp_dims
+- agent.latent_dim
+- agent.num_critics
+- env
+- max_episode_steps
+- num_episodes
+- random_episodes
+- agent.batch_size
+- num_eval_episodes
+- device
+- compile
+- threads
+- run_dir
