@@ -24,7 +24,7 @@ from sac_loop import in_turns
 from canter import Run
 
 SEEDS = {"walker-walk": (1, 2, 3), "cheetah-run": (1,), "finger-spin": (1,), "reacher-easy": (1,)}
-WALKER_SCORE, WALKER_STEPS, OTHER_STEPS, EVERY = 900, 150_000, 100_000, 10_000
+WALKER_SCORE, WALKER_STEPS, OTHER_STEPS, EVERY = 900, 300_000, 100_000, 10_000
 
 
 def first_at(score, returns, clock):
@@ -72,7 +72,7 @@ def compare(python, task, curves):
         seeds = list(curves[name[:3]].values())
         score = WALKER_SCORE if task == "walker-walk" else statistics.median(returns[-1] for returns in seeds)
         steps = [first_at(score, returns, EVERY * np.arange(1, len(returns) + 1)) for returns in seeds]
-        median = statistics.median(step or WALKER_STEPS for step in steps)
+        median = statistics.median(step or EVERY * len(each) for step, each in zip(steps, seeds, strict=True))
         seconds = timing["start_s"][name] + median * statistics.median(times) / 1000
         peers[name] = {"score": score, "steps": steps, "seconds": round(seconds, 1)}
     name = min(peers, key=lambda name: peers[name]["seconds"])

@@ -1,6 +1,7 @@
 """The `canter` command."""
 
 import atexit
+import errno
 import gc
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,8 @@ from importlib import import_module
 
 from canter.utils.errors import CanterError, unknown
 from canter.utils.signals import Interrupted
+
+CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 # name: (module in canter.commands, summary)
 COMMANDS = {
@@ -37,6 +40,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             raise unknown("command", command, COMMANDS)
     except CanterError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        if error.errno not in CANNOT_WRITE:
+            raise
         sys.exit(f"error: {error}")
     except KeyboardInterrupt as stop:
         sys.exit(128 + (stop.signal if isinstance(stop, Interrupted) else 2))

@@ -20,6 +20,7 @@ class Recorder:
             observations = {**spec.observations, "instruction": Feature((), "int64")}
             spec = replace(spec, observations=observations, instructions=self._texts)
         self.writer = LeRobotWriter(out, spec, task)
+        out.mkdir(parents=True, exist_ok=True)  # fails now, and not after someone's first demonstration
         self._keys = [key for key in spec.observations if not key.startswith(GOAL)]
         self._open: dict[int, list[Step]] = {}
 
@@ -51,5 +52,9 @@ class Recorder:
         )
         success = steps[-1].episode.success
         success = None if success is None else bool(success)
-        self.writer.add(Episode(observations, action, reward, terminated, intervened, success))
-        self.writer.commit()
+        try:
+            self.writer.add(Episode(observations, action, reward, terminated, intervened, success))
+            self.writer.commit()
+        except OSError:
+            self._open.clear()  # the writer can take no more
+            raise

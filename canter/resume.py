@@ -9,7 +9,7 @@ from canter.cfgs.train import TrainConfig
 from canter.run import Run
 from canter.utils.errors import CanterError
 from canter.utils.imports import import_source
-from canter.utils.options import walk
+from canter.utils.options import check_options, walk
 
 # Keys that start with any of these may change on resume.
 CHANGEABLE = (
@@ -31,6 +31,7 @@ def saved_config(run: Run) -> TrainConfig:
             import_source(source, f"plugins in {run.dir / 'config.yaml'}")
     cfg = from_dict(data)
     _apply(cfg, run.status.get("changes", {}))
+    check_options(cfg)  # it may have been edited
     return cfg
 
 

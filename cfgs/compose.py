@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import hydra
 import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, errors
 
 from canter.cfgs.registry import AGENTS, ENVS, register_spellings
@@ -73,11 +75,17 @@ def note_overrides(cfg: DictConfig, overrides: Sequence[str]) -> None:
             cfg[f"{stem}_steps"] = None
 
 
+def _header(text: str, read: Any = ConfigSource._get_header_dict) -> Any:
+    """Hydra would miss a `# @package` line behind a byte order mark or a `---`."""
+    return read(text.lstrip("\ufeff-"))
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     """Turn the errors of Hydra and OmegaConf into one message, with the nearest valid name."""
     try:
-        yield
+        with mock.patch.object(ConfigSource, "_get_header_dict", staticmethod(_header)):
+            yield
     except MissingConfigException as error:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         raise (unknown(group, name, error.options) if error.options else CanterError(str(error))) from None
@@ -91,6 +99,8 @@ def _explain(error: BaseException) -> CanterError:
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, errors.OmegaConfBaseException):
         cause = cause.__cause__ or cause.__context__
+    if "@recipe." in str(error) or getattr(cause, "full_key", None) == "recipe":
+        return CanterError("A recipe's first line must be `# @package _global_`.")
     if cause is None:
         return CanterError(str(error))
     key = str(cause.full_key)

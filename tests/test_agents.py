@@ -386,7 +386,7 @@ def test_a_datasets_returns_fit_the_atoms():
     agent, replay = make("sac"), replay_of([(400, False)])
     replay.storage[:]["reward"].fill_(10)
     agent.calibrate(lambda window: Batch.of(replay.sample(window, Draw((0,), 0, 256, slice(None)))))
-    assert 3 < agent.reward_scale(torch.tensor(10 * (1 - 0.99**300) / 0.01)) <= 5
+    assert 3 < agent.reward_scale(torch.tensor(10 * (1 - agent.cfg.gamma**300) / (1 - agent.cfg.gamma))) <= 5
 
 
 CAMERAS = Spec({"pixels.top": Feature((16, 16, 3), "uint8"), "state": Feature((3,))}, [-1.0], [1.0])

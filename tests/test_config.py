@@ -1,7 +1,9 @@
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import hydra
@@ -15,6 +17,8 @@ from canter import CanterError, load_config
 from canter.cfgs.help import help_text
 from canter.cfgs.registry import AGENTS
 from canter.cfgs.settle import from_dict, settle
+from canter.cli import main
+from canter.resume import saved_config
 
 
 def test_defaults_are_iqrl_on_dog_run():
@@ -189,3 +193,33 @@ def test_an_imitator_has_a_budget_unless_one_is_typed():
     assert settle(load_config(*settings, "offline_steps=7")).offline_steps == 7
     with pytest.raises(CanterError, match="nothing to do"):
         settle(load_config(*settings, "offline_steps=0"))
+
+
+RECIPE = "# @package _global_\ndefaults:\n  - override /agent: sac\nagent:\n  lr: 2e-3  # déjà vu\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("\ufeff" + RECIPE.replace("\n", " \r\n\r\n"), None),
+        ("---\n" + RECIPE, None),
+        ("seed: 1\n", "first line must be"),
+        (RECIPE.replace("  lr", "\tlr"), "not valid YAML"),
+    ],
+)
+def test_a_recipe_as_people_save_it(tmp_path, capsys, text, problem):
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe/mine.yaml").write_bytes(text.encode())
+    with pytest.raises(SystemExit, match=problem) if problem else nullcontext():
+        main(["train", "--config-dir", str(tmp_path), "recipe=mine", "--cfg", "job"])
+        assert "  lr: 0.002\n" in capsys.readouterr().out
+
+
+def test_a_runs_config_as_an_editor_saves_it(tmp_path):
+    file = shutil.copytree(ROOT / "tests/stored/1/sac", tmp_path / "run", symlinks=True) / "config.yaml"
+    text = "\ufeff---\r\n" + file.read_text().replace("\n", "\r\n")
+    file.write_bytes(text.replace("lr: 0.001", "lr: 2e-3").encode())
+    assert saved_config(canter.Run(file.parent)).agent.lr == 0.002
+    file.write_bytes(text.replace("lr: 0.001", "lr: -1").encode())
+    with pytest.raises(CanterError, match=r"agent\.lr=-1\.0 is impossible"):
+        saved_config(canter.Run(file.parent))

@@ -60,6 +60,27 @@ def test_resume_is_exact_on_the_fast_paths(tmp_path, options):
     assert "cannot be compiled" not in (tmp_path / "whole/train.log").read_text()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(
+            "compile=true", marks=pytest.mark.skipif(not has_compiler(), reason="needs a C++ compiler")
+        ),
+        pytest.param("device=cuda compile=true cuda_graphs=true", marks=gpu),
+    ],
+)
+def test_a_recorded_policy_follows_its_weights_and_draws_new_noise(options, caplog):
+    agent = make("iqrl", *options.split())
+    forward = agent.policy.accelerated(True, agent.cfg.cuda_graphs)
+    seen = {key: value[:1, 0].to(agent.device) for key, value in windows(agent, 0)["observation"].items()}
+    with torch.inference_mode():
+        assert not forward(seen, True).equal(forward(seen, True))
+        agent.policy.noise.zero_()
+        agent.policy.actor.output.bias.add_(0.5)
+        torch.testing.assert_close(forward(seen, True), agent.policy(seen))
+    assert "cannot be compiled" not in caplog.text
+
+
 def test_a_machine_with_no_compiler_still_trains(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "/nonexistent/c++")
     settings = [*TINY["sac-classic"], *REACH, *SHORT, "num_episodes=3"]

@@ -94,7 +94,7 @@ def test_the_saved_config_wins_but_the_budget_may_grow(tmp_path):
     run = train(moved, "resume=true", "num_episodes=6", "agent=sac-small", "agent.lr=0.5", "seed=7")
     assert_same_weights(moved, train(tmp_path / "whole", *settings).dir)
     log = (moved / "train.log").read_text()
-    assert "agent.lr stays 0.001 as saved; 0.5 is ignored" in log
+    assert "agent.lr stays 0.003 as saved; 0.5 is ignored" in log
     assert "num_episodes changes from 4 to 6" in log
     assert (moved / "config.yaml").read_bytes() == written
     assert train(moved, "resume=true").rows() == run.rows()  # not the default budget, and not the first

@@ -1,5 +1,6 @@
 """The loop's schedule, the run folder, the trackers and `canter eval`."""
 
+import errno
 import json
 import os
 import pty
@@ -189,6 +190,20 @@ def test_eval_needs_only_the_folder_and_repeats_the_runs_own_score(run, tmp_path
         main(["eval", str(tmp_path)])
     with pytest.raises(CanterError, match=r"state \[1\]"):
         load_policy(moved)(np.zeros(2))
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS])
+def test_a_disk_that_takes_nothing_gets_one_line_that_names_the_file(run, tmp_path, monkeypatch, number):
+    def refuse(descriptor):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "fsync", refuse)
+    for command in (
+        ["train", *TINY["sac"], *REACH, f"run_dir={tmp_path / 'out'}"],
+        ["eval", str(run.dir), "--record", str(tmp_path / "out/demos")],
+    ):
+        with pytest.raises(SystemExit, match=f"{os.strerror(number)}: '{tmp_path}/out/"):
+            main(command)
 
 
 def test_intervals():
