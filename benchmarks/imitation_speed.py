@@ -121,8 +121,10 @@ def canter_side():
     from canter import load_config
     from canter.agents.diffusion import DiffusionConfig
     from canter.cfgs.settle import settle
+    from canter.utils.devices import reuse_freed_memory
     from canter.utils.spec import Feature
 
+    reuse_freed_memory()  # as a run does
     results = {}
     for name, (widths, rows) in UNETS.items():
         cfg = DiffusionConfig(denoiser="unet", widths=widths, level_width=128, noise_draws=1, ema_decay=0)

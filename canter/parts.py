@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import psutil
 import torch
 
 from canter.agents.base import Agent
@@ -24,7 +23,7 @@ from canter.evaluation import Evaluator
 from canter.experience import Budget, Experience, Progress, Source
 from canter.matching import check_match
 from canter.ranks import Ranks
-from canter.utils.devices import has_compiler, has_fast_bf16
+from canter.utils.devices import has_compiler, has_fast_bf16, memory_limit, reuse_freed_memory
 from canter.utils.errors import CanterError
 from canter.utils.spec import Spec
 from canter.videos import Camera
@@ -63,6 +62,8 @@ class Parts:
         self.agent = build_agent(cfg.agent, spec)
         self.agent.planned_updates = cfg.offline_steps
         self._resolve_auto(decisions)
+        if cfg.device == "cpu":
+            reuse_freed_memory()
 
         self.experience = Experience(cfg, self.agent, self.progress, expected_rows=int(1.05 * decisions) + 2)
         self.batches = Batches(self._buffer(), self.agent.window, cfg.agent.batch_size, cfg.seed, ranks)
@@ -153,7 +154,7 @@ class Parts:
         return cfg.num_episodes * -(-self._task.max_episode_steps // cfg.env.action_repeat)
 
     def _check_memory(self, spec: Spec, decisions: int) -> None:
-        rows, size, memory = min(self.cfg.buffer_size, decisions), row_bytes(spec), _memory_limit()
+        rows, size, memory = min(self.cfg.buffer_size, decisions), row_bytes(spec), memory_limit()
         if rows * size > 0.9 * memory:
             raise CanterError(
                 f"The replay buffer would grow to {rows * size / 1e9:.1f} GB ({rows:,} observations), but there "
@@ -178,19 +179,3 @@ class Parts:
             return self.dataset.train
         demonstrations = interventions if self.dataset is None else Mix([self.dataset.train, interventions])
         return Mix([online, demonstrations], [1 - self.cfg.demo_share, self.cfg.demo_share])
-
-
-def _memory_limit() -> int:
-    """The machine's memory, or less where Slurm or a container limits this process's cgroup."""
-    limits = [psutil.virtual_memory().total]
-    membership = Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controller, group = line.split(":", 2)
-        folder = Path("/sys/fs/cgroup", controller, group.lstrip("/"))
-        files = [
-            f / name for f in (folder, *folder.parents) for name in ("memory.max", "memory.limit_in_bytes")
-        ]
-        limits += [
-            int(text) for file in files if file.exists() and (text := file.read_text().strip()) != "max"
-        ]
-    return min(limits)

@@ -1,8 +1,12 @@
-"""What `auto` means on this machine."""
+"""What `auto` means on this machine, and its memory."""
 
+import ctypes
 import os
+import platform
 import shutil
+from pathlib import Path
 
+import psutil
 import torch
 
 from canter.utils.errors import CanterError
@@ -32,3 +36,28 @@ def has_fast_bf16(device: str) -> bool:
 
 def has_compiler() -> bool:
     return shutil.which(os.environ.get("CXX", "c++")) is not None
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, whose page faults can then take half of an update's time."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_threshold, 2**25)  # the most that older versions take
+        mallopt(mmap_threshold, 2**28)
+
+
+def memory_limit() -> int:
+    """The machine's memory, or less where Slurm or a container limits this process's cgroup."""
+    limits = [psutil.virtual_memory().total]
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controller, group = line.split(":", 2)
+        folder = Path("/sys/fs/cgroup", controller, group.lstrip("/"))
+        files = [
+            f / name for f in (folder, *folder.parents) for name in ("memory.max", "memory.limit_in_bytes")
+        ]
+        limits += [
+            int(text) for file in files if file.exists() and (text := file.read_text().strip()) != "max"
+        ]
+    return min(limits)

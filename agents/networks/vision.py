@@ -166,7 +166,7 @@ class Vision(nn.Module):
     def forward(self, images: Tensor, augment: bool = False) -> Tensor:
         """From [batch, ..., height, width, channels] to maps of [batch, ..., features, rows, columns]."""
         images = self.view(images, augment)
-        scaled = (images.flatten(0, -4) - self.mean).mul_(self.scale)
+        scaled = images.flatten(0, -4).to(torch.float32, copy=True).sub_(self.mean).mul_(self.scale)
         return self.trunk(scaled.permute(0, 3, 1, 2)).unflatten(0, images.shape[:-3])
 
     @torch.no_grad()
