@@ -37,6 +37,7 @@ docs: install
 bench: install .venv-peers/installed .venv-lerobot/installed
 	$(BIN)/python benchmarks/sac_loop.py .venv-peers/bin/python
 	$(BIN)/python benchmarks/sac_scores.py .venv-peers/bin/python
+	$(BIN)/python benchmarks/draw.py
 	$(BIN)/python benchmarks/iqrl_update.py walker-walk
 	$(BIN)/python benchmarks/iqrl_update.py dog-run
 	$(BIN)/python benchmarks/overheads.py

@@ -64,9 +64,18 @@ def train_to(score, task, seed):
     return {"returns": returns, "clock_s": clock, "seconds": first_at(score, returns, clock)}
 
 
+def best_threads():
+    """Each peer's faster setting in the newest sac_loop.py."""
+    ms = stored("sac_loop")["walker-walk"]["ms_per_step"]
+    return [
+        min((name for name in ms if name.startswith(peer)), key=lambda name: statistics.median(ms[name]))
+        for peer in ("sbx", "sb3")
+    ]
+
+
 def compare(python, task, curves):
     """With the peer that gets there soonest. One that never does is given the time at which its curve ends."""
-    timing = in_turns(python, task, [n for n in trainers.PEERS if n[:3] in curves], with_canter=False)
+    timing = in_turns(python, task, [name for name in best_threads() if name[:3] in curves], with_canter=False)
     peers = {}
     for name, times in timing["ms_per_step"].items():
         seeds = list(curves[name[:3]].values())

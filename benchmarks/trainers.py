@@ -52,7 +52,8 @@ class Trainer:
         return round(1000 * (end - start) / (step - first_step), 3)
 
     def close(self):
-        self.process.kill()
+        self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
         self.process.communicate()
 
 

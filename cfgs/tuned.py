@@ -17,4 +17,15 @@ _IQRL: dict[str, dict[str, Any]] = {
     "reacher-easy reacher-hard": {**_MEDIUM, "nstep": 3},
 }
 
-TUNED = {"iqrl": {task: settings for tasks, settings in _IQRL.items() for task in tasks.split()}}
+# The defaults, which learn other tasks sooner, end a third lower on dog-run.
+_SAC_SMALL: dict[str, dict[str, Any]] = {
+    "dog-run dog-stand dog-trot dog-walk": {
+        **{"num_critics": 2, "q_sample_size": 2, "num_atoms": 101},
+        **{"gamma": 0.99, "nstep": 3, "lr": 1e-3, "tau": 0.01},
+    }
+}
+
+TUNED = {
+    agent: {task: settings for tasks, settings in table.items() for task in tasks.split()}
+    for agent, table in {"iqrl": _IQRL, "sac-small": _SAC_SMALL}.items()
+}

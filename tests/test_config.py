@@ -35,6 +35,11 @@ def test_task_settings_belong_to_one_agent_and_yield_to_the_command_line():
     assert load_config("env=finger-turn_easy").agent.exploration_noise_num_steps == 150
 
 
+def test_sac_small_has_settings_of_its_own_for_the_dog():
+    dog, walker = (settle(load_config("agent=sac-small", f"env={env}")).agent for env in ("dog-run", "walker-walk"))
+    assert (dog.num_critics, dog.nstep, walker.num_critics, walker.nstep) == (2, 3, 1, 1)
+
+
 def test_typed_episodes_win_over_a_recipes_steps():
     cfg = load_config("recipe=hil-pick", "num_episodes=5")
     assert (cfg.num_steps, cfg.eval_every_steps is None) == (None, False)

@@ -8,13 +8,13 @@ agent:
   mlp_dims: [128, 128]
   enc_mlp_dims: [128]
   horizon: 3
-  num_critics: 2
+  num_critics: 1  # with two, and 3-step returns, it stalled near 600
+  q_sample_size: 1
   batch_size: 128
   gamma: 0.98
-  nstep: 3
   lr: 1e-3
   enc_lr: 3e-4
-  tau: 0.02
+  tau: 0.05
   enc_tau: 0.01
   exploration_noise_num_steps: 25
   exploration_noise_end: 0.2
