@@ -61,7 +61,8 @@ def train_to(score, task, seed):
                 )
                 if returns[-1] >= score:
                     break
-    return {"returns": returns, "clock_s": clock, "seconds": first_at(score, returns, clock)}
+    # Not interpolated, which would spread the wait for the compiler over the steps that follow it.
+    return {"returns": returns, "clock_s": clock, "seconds": clock[-1] if returns[-1] >= score else None}
 
 
 def best_threads():
@@ -75,7 +76,9 @@ def best_threads():
 
 def compare(python, task, curves):
     """With the peer that gets there soonest. One that never does is given the time at which its curve ends."""
-    timing = in_turns(python, task, [name for name in best_threads() if name[:3] in curves], with_canter=False)
+    timing = in_turns(
+        python, task, [name for name in best_threads() if name[:3] in curves], with_canter=False
+    )
     peers = {}
     for name, times in timing["ms_per_step"].items():
         seeds = list(curves[name[:3]].values())

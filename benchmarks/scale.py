@@ -1,6 +1,6 @@
 """Memory, open files and speed at ten times a usual run's length and buffer, and on inputs that are large.
 
-    python benchmarks/scale.py [long_run] [large_buffer] [large_inputs]
+python benchmarks/scale.py [long_run] [large_buffer] [large_inputs]
 """
 
 import sys
@@ -75,7 +75,10 @@ def large_buffer():
     spec, results = Spec({"state": Feature((24,))}, [-1.0] * 6, [1.0] * 6), {}
     for rows in 1_002_000, 10_020_000:
         before, replay = psutil.Process().memory_info().rss, Replay(spec, rows, rows)
-        piece = {key: np.ones((50_100, *column.shape[1:]), column.dtype) for key, column in replay.rows(0, 0).items()}
+        piece = {
+            key: np.ones((50_100, *column.shape[1:]), column.dtype)
+            for key, column in replay.rows(0, 0).items()
+        }
         piece["is_first"] = np.arange(50_100) % 501 == 0
         for start in range(0, rows, 50_100):
             replay.restore(start, piece)
@@ -87,7 +90,9 @@ def large_buffer():
                 replay.sample(window, Draw((0,), update, 256, slice(None)))
             result["sample_ms"] = round(time.process_time() - start, 2)
             start = time.perf_counter()
-            checkpoints.save(0, Snapshot({"a": torch.ones(1)}, {"b": torch.ones(1)}, {}, {}), {"online": replay})
+            checkpoints.save(
+                0, Snapshot({"a": torch.ones(1)}, {"b": torch.ones(1)}, {}, {}), {"online": replay}
+            )
             result["save_s"], start = round(time.perf_counter() - start, 1), time.perf_counter()
             checkpoints.newest()
             checkpoints.fill("online", replay := Replay(spec, rows, rows))
@@ -110,7 +115,9 @@ def large_inputs():
         "small iqrl, horizon 30": ["recipe=iqrl-walker", "agent.horizon=30"],
     }
     columns = ["time/update_ms", "time/data_ms", "time/env_step_ms"]
-    return {name: train(*each, *short)[columns].ffill().iloc[-1].round(1).to_dict() for name, each in runs.items()}
+    return {
+        name: train(*each, *short)[columns].ffill().iloc[-1].round(1).to_dict() for name, each in runs.items()
+    }
 
 
 if __name__ == "__main__":

@@ -36,7 +36,9 @@ def test_task_settings_belong_to_one_agent_and_yield_to_the_command_line():
 
 
 def test_sac_small_has_settings_of_its_own_for_the_dog():
-    dog, walker = (settle(load_config("agent=sac-small", f"env={env}")).agent for env in ("dog-run", "walker-walk"))
+    dog, walker = (
+        settle(load_config("agent=sac-small", f"env={env}")).agent for env in ("dog-run", "walker-walk")
+    )
     assert (dog.num_critics, dog.nstep, walker.num_critics, walker.nstep) == (2, 3, 1, 1)
 
 
