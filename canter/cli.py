@@ -1,8 +1,6 @@
 """The `canter` command."""
 
-import atexit
 import errno
-import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -28,9 +26,6 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    # torch makes a million objects that stay. Looking among them for garbage takes a second of start and exit.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     try:
         if command in ("-h", "--help"):
             print("usage: canter COMMAND [--help]\n")

@@ -7,6 +7,7 @@ from itertools import count, islice
 from typing import Any
 
 import numpy as np
+import torch
 
 from canter.agents.controller import Controller, Observation
 from canter.envs.env import Env
@@ -71,9 +72,22 @@ class Collector(Source, Controller):
         ):
             self._filmed_after = progress.evaluated
             self.camera.start("train", progress.update, self.env)
-        step = next(self._steps)
-        self.camera.follow("train", step)
+        step = self._next_step()
         self.experience.add(step)
+        self.camera.follow("train", step)
+
+    def _next_step(self) -> Step:
+        """If the simulator fails, the action's noise is put back, so that a resumed run draws it again."""
+        generators = [torch.default_generator]
+        if self.device.type == "cuda":
+            generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        states = [generator.get_state() for generator in generators]
+        try:
+            return next(self._steps)
+        except BaseException:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+            raise
 
     def state(self) -> Any:
         return np.array(self._taken).tolist()

@@ -10,7 +10,7 @@ from canter.utils.devices import has_compiler
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 # Compiled code draws other random numbers, so these settings leave nothing to chance.
-NOISELESS = ["agent.num_critics=2", "agent.actor_update_freq=1"]
+NOISELESS = ["agent.num_critics=2", "agent.q_sample_size=2", "agent.actor_update_freq=1"]
 
 
 def learn(agent):

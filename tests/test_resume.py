@@ -163,3 +163,15 @@ def test_checkpoint_starts_a_new_run_from_saved_weights(tmp_path, agent):
     with pytest.raises(CanterError, match=r"Missing key.*actor\.output\.bias"):
         train(tmp_path / "broken", *settings, f"checkpoint={policy}")
     assert not (tmp_path / "broken").exists()
+
+
+@pytest.mark.parametrize("step", [7, 45])
+def test_resume_after_a_simulators_error_is_exact(tmp_path, monkeypatch, step):
+    monkeypatch.chdir(tmp_path)
+    settings = [*TINY["sac"], *SHORT, "env=custom", "env.factory=sweep_toy:Steered", "max_episode_steps=20"]
+    (tmp_path / "break-none").write_text(str(step))
+    with pytest.raises(RuntimeError, match="the toy broke"):
+        train("broken", *settings, "eval_every_episodes=6")
+    assert state(tmp_path / "broken")["progress"]["env_step"] == step - 1
+    (tmp_path / "break-none").unlink()
+    assert_same_weights(train("broken", "resume=true").dir, train("whole", *settings).dir)

@@ -1,5 +1,7 @@
 """`canter train`: Hydra's command line in front of `train`."""
 
+import atexit
+import gc
 import os
 import sys
 from unittest import mock
@@ -9,6 +11,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+GC_THRESHOLD = gc.get_threshold()
+
 
 def main(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
@@ -16,6 +20,10 @@ def main(arguments: list[str]) -> None:
 
         print(help_text([argument for argument in arguments if "=" in argument]))
         return
+
+    # torch's many objects all stay, so looking among them for garbage only delays the start and the exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
     from canter.cfgs.compose import explained, prepare, quoted
 
@@ -51,4 +59,5 @@ def job(composed: DictConfig) -> float | None:
 
     from canter.training import train  # after the checks, which should not wait for TorchRL to load
 
+    gc.set_threshold(*GC_THRESHOLD)
     return train(cfg).score
