@@ -71,6 +71,8 @@ class Policy(nn.Module, ABC):
 
     def accelerated(self, compile: bool, cuda_graphs: bool) -> Forward:
         """`forward` for acting, without gradients."""
+        if not self.recordable:
+            return self
         graphs = Graphs(self, "policy", compile, cuda_graphs)
 
         def forward(observation: Mapping[str, Tensor], explore: bool) -> Tensor:
@@ -79,7 +81,7 @@ class Policy(nn.Module, ABC):
 
             return graphs.run(eager, list(observation.values()), explore, *observation)["action"]
 
-        return forward if self.recordable and (compile or cuda_graphs) else self
+        return forward
 
 
 class Agent(nn.Module, ABC):
@@ -122,7 +124,7 @@ class Agent(nn.Module, ABC):
             return {name: value.detach() for name, value in metrics.items()}
 
         if self._graphs is None:  # only now, because `compile=auto` goes by the size of the built agent
-            self._graphs = Graphs(self, "update", bool(self.cfg.compile), self.cfg.cuda_graphs)
+            self._graphs = Graphs(self, "update", bool(self.cfg.compile), self.cfg.captures)
         metrics = self._graphs.run(eager, batch.tensors(), *schedule.values(), *batch.observation)
         self.counters["updates"] += 1
         return metrics
@@ -152,6 +154,4 @@ class Agent(nn.Module, ABC):
     def mixed_precision(self) -> AbstractContextManager[Any]:
         """Wraps forward passes. It caches cast weights, so no optimiser step may come inside."""
         enabled = self.cfg.precision == "bf16"
-        return torch.autocast(
-            self.device.type, torch.bfloat16, enabled, cache_enabled=not self.cfg.cuda_graphs
-        )
+        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=not self.cfg.captures)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
+
 from canter.agents.networks.vision import VisionConfig
 from canter.utils.options import option
 from canter.utils.spec import Spec
@@ -23,12 +25,19 @@ class AgentConfig:
     device: str = option("cpu", "Follows the top-level `device`.")
     precision: str = option("fp32", "Follows the top-level `precision`.")
     compile: bool | str = option(False, "Follows the top-level `compile`.")
-    cuda_graphs: bool = option(False, "Follows the top-level `cuda_graphs`.")
+    cuda_graphs: bool | str = option(False, "Follows the top-level `cuda_graphs`.")
     verbose: bool = option(False, "Follows the top-level `verbose`.")
 
     @property
     def asks_for_pixels(self) -> bool:
         return any(name.startswith("pixels") for name in self.obs_types or ())
+
+    @property
+    def captures(self) -> bool:
+        """Whether work is replayed as CUDA graphs. They change no result, so each machine decides anew."""
+        if self.cuda_graphs == "auto":
+            return self.device != "cpu" and not torch.version.hip and not torch.distributed.is_initialized()
+        return self.cuda_graphs is True
 
     def check(self) -> None:
         """Raise `CanterError` for settings that are possible alone but not together."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from canter.agents.base import Agent, Forward
+from canter.agents.base import Agent
 from canter.agents.networks.pretrained import Instructions
 from canter.utils.spec import GOAL
 
@@ -21,13 +21,14 @@ def _is_task(key: str) -> bool:
 class Controller:
     """Plays an agent's policy in any number of slots. Training and evaluation each have their own."""
 
-    def __init__(self, agent: Agent, explore: bool = False, accelerate: bool = False) -> None:
-        """With `accelerate`, the policy follows the agent's `compile` and `cuda_graphs`."""
+    def __init__(
+        self, agent: Agent, explore: bool = False, compile: bool = False, cuda_graphs: bool = False
+    ) -> None:
         self.policy, self.window, self.device = agent.policy, agent.window, agent.device
         self.explore = explore
-        self._forward: Forward = self.policy
-        if accelerate:
-            self._forward = self.policy.accelerated(agent.cfg.compile is True, agent.cfg.cuda_graphs)
+        self._forward = (
+            self.policy.accelerated(compile, cuda_graphs) if compile or cuda_graphs else self.policy
+        )
         self._task_keys = [key for key in self.window.keys if _is_task(key)]
         self._history: dict[int, deque[Observation]] = {}
         # For each slot, what is left of the chunks that were predicted for it, oldest first.

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.utils import signals
-from canter.utils.devices import has_compiler
+from canter.utils.devices import has_compiler, randomness_kept
 from canter.utils.files import write_atomic
 
 log = logging.getLogger(__name__)
@@ -43,20 +43,27 @@ class Graphs:
 
     def __init__(self, owner: nn.Module, name: str, compile: bool = False, cuda_graphs: bool = False) -> None:
         self.owner, self.name, self.compile, self.cuda_graphs = owner, name, compile, cuda_graphs
+        self.device = next(iter([*owner.parameters(), *owner.buffers()])).device
         self._steps: dict[Hashable, Step] = {}
 
     def run(self, eager: Step, tensors: Sequence[Tensor], *variant: Hashable) -> dict[str, Tensor]:
-        """`eager(tensors)`. Calls with the same `variant` and shapes replay the first of them."""
+        """`eager(tensors)` on the owner's device. Calls with the same `variant` and shapes replay the first."""
         if not (self.compile or self.cuda_graphs):
-            return eager(tensors)
+            return eager(self._moved(tensors))
         key = (*variant, *(tensor.shape for tensor in tensors))
         if key not in self._steps:
             learning = torch.is_grad_enabled()
             with torch.inference_mode(False), torch.set_grad_enabled(learning):
-                example = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+                example = [
+                    t.to(self.device, copy=True, memory_format=torch.contiguous_format) for t in tensors
+                ]
                 step = self._compiled(eager, example) if self.compile else eager
-                self._steps[key] = _captured(step, self.owner, example) if self.cuda_graphs else step
+                replay = self._captured(step, example) if self.cuda_graphs else None
+                self._steps[key] = replay or (lambda tensors: step(self._moved(tensors)))
         return self._steps[key](tensors)
+
+    def _moved(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.to(self.device, non_blocking=True) for tensor in tensors]
 
     def _compiled(self, eager: Step, example: Sequence[Tensor]) -> Step:
         if not has_compiler():
@@ -69,14 +76,50 @@ class Graphs:
             log.warning(f"The {self.name} cannot be compiled here, so it runs as it is. {str(error)[:500]}")
             return eager
 
+    def _captured(self, step: Step, inputs: Sequence[Tensor]) -> Step | None:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream), _undone(self.owner, self.device):
+            step(inputs)  # libraries set themselves up on first use, which cannot be captured
+            obstacle = _waits_for_the_gpu(step, inputs)
+        torch.cuda.current_stream().wait_stream(stream)
+        if obstacle:
+            log.warning(f"The {self.name} cannot be a CUDA graph, so it runs as it is: {obstacle}")
+            return None
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            results = step(inputs)
+            outputs = torch.stack([value.float() for value in results.values()])
+        names = list(results)
+
+        def replay(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+            for static, tensor in zip(inputs, tensors, strict=True):
+                static.copy_(tensor, non_blocking=True)
+            graph.replay()
+            return dict(zip(names, outputs.clone().unbind(), strict=True))
+
+        return replay
+
+
+def _waits_for_the_gpu(step: Step, inputs: Sequence[Tensor]) -> RuntimeError | None:
+    """Asked before capturing, because a capture that fails leaves the GPU's generator unusable."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step(inputs)
+        except RuntimeError as error:
+            return error
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return None
+
 
 @contextmanager
-def _undone(owner: nn.Module) -> Iterator[None]:
+def _undone(owner: nn.Module, device: torch.device) -> Iterator[None]:
     """Updates inside leave no trace in the weights or the random state."""
     state = [tensor.detach() for tensor in (*owner.parameters(), *owner.buffers())]
     before = [tensor.clone() for tensor in state]
     try:
-        with torch.random.fork_rng([state[0].device] if state[0].is_cuda else []):
+        with randomness_kept(device):
             yield
     finally:
         for tensor, value in zip(state, before, strict=True):
@@ -96,7 +139,7 @@ def _recorded(eager: Step, owner: nn.Module, example: Sequence[Tensor], name: st
 
     token = _recording.set(True)
     try:
-        with _undone(owner):
+        with _undone(owner, example[0].device):
             graph = make_fx(flat)(*state, *example)
     finally:
         _recording.reset(token)
@@ -110,7 +153,7 @@ def _recorded(eager: Step, owner: nn.Module, example: Sequence[Tensor], name: st
     for node in graph.graph.nodes:
         node.meta.clear()
     graph.recompile()
-    with _undone(owner), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with _undone(owner, example[0].device), torch.no_grad(), warnings.catch_warnings(action="ignore"):
         run = _build(graph, [*used, *example], name)
     return lambda tensors: dict(zip(names, run([*used, *(t.contiguous() for t in tensors)]), strict=True))
 
@@ -122,7 +165,7 @@ def _build(
     from torch._inductor.package import package_aoti
 
     if inputs[0].is_cuda:
-        kernels = inductor.compile(graph, list(inputs))
+        kernels = inductor.compile(graph, list(inputs), {"deterministic": True})  # or timing picks them
         return lambda tensors: kernels(*tensors)
 
     constants = [constant.tolist() for constant in graph.buffers()]
@@ -141,24 +184,3 @@ def _build(
             package_aoti(archive, files)  # type: ignore[arg-type]
             write_atomic(library, archive.getvalue())
     return inductor.aoti_load_package(library, run_single_threaded=True).loader.run
-
-
-def _captured(step: Step, owner: nn.Module, inputs: Sequence[Tensor]) -> Step:
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with _undone(owner):
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):  # libraries set themselves up on first use, which cannot be captured
-            for _ in range(3):
-                step(inputs)
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph):
-            results = step(inputs)
-            outputs = torch.stack([value.float() for value in results.values()])
-
-    def replay(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-        for static, tensor in zip(inputs, tensors, strict=True):
-            static.copy_(tensor)
-        graph.replay()
-        return dict(zip(results, outputs.clone(), strict=True))
-
-    return replay

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -34,3 +35,12 @@ def stored(name):
     path = RESULTS / f"{name}.json"
     results = json.loads(path.read_text()) if path.exists() else {}
     return {key: value for key, value in results.items() if key != "machine"}
+
+
+def train(run_dir, *overrides):
+    """The finished run of `python train.py`, in a process of its own."""
+    from canter import Run
+
+    command = [sys.executable, ROOT / "train.py", f"run_dir={run_dir}", *overrides]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return Run(run_dir)

@@ -7,12 +7,12 @@ from itertools import count, islice
 from typing import Any
 
 import numpy as np
-import torch
 
 from canter.agents.controller import Controller, Observation
 from canter.envs.env import Env
 from canter.envs.rollout import Step, rollout
 from canter.experience import Experience, Source
+from canter.utils.devices import randomness_kept
 from canter.videos import Camera
 
 log = logging.getLogger(__name__)
@@ -32,8 +32,10 @@ class Collector(Source, Controller):
 
     def __init__(self, experience: Experience, env: Env, camera: Camera) -> None:
         Source.__init__(self, experience)
-        # Compiling would stall a real robot in the middle of an episode.
-        Controller.__init__(self, experience.agent, explore=True, accelerate=not env.cfg.real)
+        agent, fast = experience.agent, not env.cfg.real  # compiling would stall a robot within an episode
+        Controller.__init__(
+            self, agent, True, fast and agent.cfg.compile is True, fast and agent.cfg.captures
+        )
         self.env, self.camera = env, camera
         self._taken: list[np.ndarray] = []
         self._to_repeat: deque[np.ndarray] = deque()
@@ -72,22 +74,11 @@ class Collector(Source, Controller):
         ):
             self._filmed_after = progress.evaluated
             self.camera.start("train", progress.update, self.env)
-        step = self._next_step()
+        # If the simulator fails, a resumed run must draw the action's noise again.
+        with randomness_kept(self.device, unless_successful=True):
+            step = next(self._steps)
         self.experience.add(step)
         self.camera.follow("train", step)
-
-    def _next_step(self) -> Step:
-        """If the simulator fails, the action's noise is put back, so that a resumed run draws it again."""
-        generators = [torch.default_generator]
-        if self.device.type == "cuda":
-            generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
-        states = [generator.get_state() for generator in generators]
-        try:
-            return next(self._steps)
-        except BaseException:
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
-            raise
 
     def state(self) -> Any:
         return np.array(self._taken).tolist()

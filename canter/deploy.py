@@ -18,7 +18,7 @@ from canter.parts import build_agent
 from canter.resume import saved_config
 from canter.run import Run, check_version
 from canter.state import load_weights
-from canter.utils.devices import pick_device
+from canter.utils.devices import pick_device, randomness_kept
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json
 from canter.utils.spec import Feature, Spec
@@ -52,7 +52,7 @@ def _load_exported(folder: Path, device: str) -> Agent:
 def _load(settings: dict[str, Any], spec: Spec, folder: Path, device: str) -> Agent:
     cfg = from_dict({"agent": settings, "env": {"simulator": "none"}}).agent
     cfg.device = pick_device(device)
-    with torch.random.fork_rng([]):
+    with randomness_kept(torch.device(cfg.device)):
         agent = build_agent(cfg, spec)
     load_weights(agent.policy, load_tensors(folder / POLICY), folder)
     return agent
@@ -68,8 +68,7 @@ class DeployedPolicy:
 
     def __init__(self, agent: Agent, compile: bool = False) -> None:
         self.spec = agent.spec
-        agent.cfg.compile, agent.cfg.cuda_graphs = compile, False
-        self._controller = Controller(agent, accelerate=True)
+        self._controller = Controller(agent, compile=compile)
         self._optional = optional_keys(agent)
 
     def reset(self) -> None:

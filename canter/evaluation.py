@@ -16,14 +16,16 @@ from canter.envs.base import EnvConfig
 from canter.envs.env import Env
 from canter.envs.rollout import Episode, Step, rollout
 from canter.matching import check_match
+from canter.utils.devices import generators, randomness_kept
 from canter.videos import Camera
 
 
 @contextmanager
 def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
     """Draws inside are the same every time, and leave those of training as they were."""
-    with torch.random.fork_rng([] if device.type == "cpu" else [device]):
-        torch.manual_seed(seed)
+    with randomness_kept(device):
+        for generator in generators(device).values():
+            generator.manual_seed(seed)
         yield
 
 

@@ -78,8 +78,6 @@ class Loop:
         with closing(self.parts.batches.stream(updates, cfg.prefetch, cfg.data_workers * offline)) as batches:
             start = time.perf_counter()
             for batch in batches:
-                if self.agent.device.type != "cpu":
-                    batch = batch.to(self.agent.device, non_blocking=True)
                 self._seconds["data"] += time.perf_counter() - start
                 self.state.averages.add(self.agent.update(batch))
                 self._seconds["update"] += time.perf_counter() - start

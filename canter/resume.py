@@ -3,7 +3,7 @@
 from typing import Any
 
 from canter.cfgs.compose import load_config
-from canter.cfgs.registry import AGENTS, ENVS
+from canter.cfgs.registry import AGENTS, ENVS, SHARED_WITH_AGENT
 from canter.cfgs.settle import from_dict, settle
 from canter.cfgs.train import TrainConfig
 from canter.run import Run
@@ -14,7 +14,16 @@ from canter.utils.options import check_options, walk
 # Keys that start with any of these may change on resume.
 CHANGEABLE = (
     *("num_episodes", "num_steps", "offline_steps"),
-    *("device", "agent.device", "threads", "prefetch", "data_workers", "eval_workers"),
+    *(
+        "device",
+        "agent.device",
+        "cuda_graphs",
+        "agent.cuda_graphs",
+        "threads",
+        "prefetch",
+        "data_workers",
+        "eval_workers",
+    ),
     *("learner.", "operator", "env.timeout"),
     *("verbose", "agent.verbose", "agent.logging_freq", "log_", "capture_", "keep_", "checkpoint_"),
     *("use_wandb", "wandb_", "use_tensorboard", "run_name", "eval_every_", "dataset.cache_dir"),
@@ -63,7 +72,7 @@ def check_can_start(asked: TrainConfig) -> None:
 def _requests(asked: TrainConfig) -> dict[str, Any]:
     """What the user set, as opposed to what the defaults filled in."""
     defaults, values = _values(settle(load_config())), _values(asked)
-    typed = {*asked.typed_keys, *(f"agent.{key}" for key in ("device", "verbose") if key in asked.typed_keys)}
+    typed = {*asked.typed_keys, *(f"agent.{key}" for key in SHARED_WITH_AGENT if key in asked.typed_keys)}
     typed |= {"agent.name"} if "agent" in typed else set()
     typed |= {"env.name", "env.task"} if "env" in typed else set()
     return {key: value for key, value in values.items() if key in typed or defaults.get(key, ...) != value}

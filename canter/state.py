@@ -3,7 +3,6 @@
 import dataclasses
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from canter.agents.base import Agent
@@ -14,6 +13,7 @@ from canter.folder import RunFolder
 from canter.journal import Journal
 from canter.parts import Parts
 from canter.run import BEST_BY, Run
+from canter.utils.devices import generators
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json
 
@@ -57,9 +57,7 @@ class TrainingState:
             return
         parts, agent = self.parts, self.parts.agent
         training = {key: value for key, value in agent.state_dict().items() if not key.startswith("policy.")}
-        training["random.cpu"] = torch.get_rng_state()
-        if agent.device.type == "cuda":
-            training["random.cuda"] = torch.cuda.get_rng_state(agent.device)
+        training |= {f"random.{kind}": each.get_state() for kind, each in generators(agent.device).items()}
         state = {
             "metrics_size": journal.sync(),
             "progress": dataclasses.asdict(parts.progress),
@@ -92,9 +90,10 @@ class TrainingState:
             raise CanterError(
                 "The dataset has changed since this run began. Set dataset.path to the original."
             )
-        torch.set_rng_state(training.pop("random.cpu"))
-        if (gpu_state := training.pop("random.cuda", None)) is not None and agent.device.type == "cuda":
-            torch.cuda.set_rng_state(gpu_state, agent.device)
+        for kind in ("cpu", "cuda"):  # the run may have moved to or from a GPU
+            saved, generator = training.pop(f"random.{kind}", None), generators(agent.device).get(kind)
+            if saved is not None and generator is not None:
+                generator.set_state(saved)
         policy = {f"policy.{key}": value for key, value in snapshot.policy.items()}
         load_weights(agent, training | policy, self.checkpoints.dir / str(number))
         agent.counters.update(state["agent"])

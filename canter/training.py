@@ -92,10 +92,12 @@ def _use_machine(cfg: TrainConfig, cleanup: ExitStack) -> None:
     cfg.device = cfg.agent.device = pick_device(cfg.device)
     cfg.threads = cfg.threads or min(torch.get_num_threads(), MAX_AUTO_THREADS)
     cfg.run_name = cfg.run_name or f"{cfg.agent.name}-{time.strftime('%Y-%m-%d_%H-%M-%S')}"
-    if cfg.cuda_graphs and cfg.device == "cpu":
+    if cfg.cuda_graphs is True and cfg.device == "cpu":
         raise CanterError("cuda_graphs=true needs a GPU, and this run is on the CPU.")
     cleanup.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(cfg.threads)
+    cleanup.callback(setattr, torch.backends.cudnn, "deterministic", torch.backends.cudnn.deterministic)
+    torch.backends.cudnn.deterministic = True
     if cfg.device.startswith("cuda:"):
         cleanup.enter_context(torch.cuda.device(cfg.device))
 

@@ -38,9 +38,11 @@ def settle(composed: DictConfig | TrainConfig, cwd: str = ".") -> TrainConfig:
     for key, name in SHARED_WITH_ENV.items():
         setattr(cfg.env, name, getattr(cfg, key))
     for key in SHARED_WITH_AGENT:
-        setattr(cfg, key, getattr(cfg.agent, key))
-    if isinstance(cfg.compile, str):
-        cfg.compile = cfg.agent.compile = {"true": True, "false": False}.get(cfg.compile.lower(), cfg.compile)
+        value = getattr(cfg.agent, key)
+        if isinstance(value, str):  # a setting that may also be `auto` keeps a quoted "true" as text
+            value = {"true": True, "false": False}.get(value.lower(), value)
+        setattr(cfg, key, value)
+        setattr(cfg.agent, key, value)
     if cfg.debug:
         _shrink(cfg)
     with chdir(cwd):

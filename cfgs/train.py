@@ -57,7 +57,11 @@ class TrainConfig:
         "Compile update and policy; auto does if the run is long enough to gain.",
         choices=("auto", True, False),
     )
-    cuda_graphs: bool = option(False, "Replay each update as one CUDA graph. Has never run on a GPU.")
+    cuda_graphs: bool | str = option(
+        "auto",
+        "Replay each update as one CUDA graph; auto does on one NVIDIA GPU.",
+        choices=("auto", True, False),
+    )
     threads: int | None = option(None, "torch's CPU threads; null is torch's own choice, at most 8.", ge=1)
 
     # Evaluation

@@ -27,7 +27,7 @@ def learn(agent):
         pytest.param(
             "compile=true", marks=pytest.mark.skipif(not has_compiler(), reason="needs a C++ compiler")
         ),
-        pytest.param("device=cuda compile=true", marks=gpu),
+        pytest.param("device=cuda cuda_graphs=false compile=true", marks=gpu),
         pytest.param("device=cuda cuda_graphs=true", marks=gpu),
         pytest.param("device=cuda cuda_graphs=true compile=true", marks=gpu),
     ],
@@ -47,8 +47,7 @@ def test_a_recorded_update_learns_the_same(name, options, caplog, monkeypatch):
         pytest.param(
             "compile=true", marks=pytest.mark.skipif(not has_compiler(), reason="needs a C++ compiler")
         ),
-        pytest.param("device=cuda", marks=gpu),
-        pytest.param("device=cuda cuda_graphs=true", marks=gpu),
+        pytest.param("device=cuda compile=true precision=bf16", marks=gpu),
     ],
 )
 def test_resume_is_exact_on_the_fast_paths(tmp_path, options):
@@ -71,7 +70,7 @@ def test_resume_is_exact_on_the_fast_paths(tmp_path, options):
 )
 def test_a_recorded_policy_follows_its_weights_and_draws_new_noise(options, caplog):
     agent = make("iqrl", *options.split())
-    forward = agent.policy.accelerated(True, agent.cfg.cuda_graphs)
+    forward = agent.policy.accelerated(True, agent.cfg.captures)
     seen = {key: value[:1, 0].to(agent.device) for key, value in windows(agent, 0)["observation"].items()}
     with torch.inference_mode():
         assert not forward(seen, True).equal(forward(seen, True))

@@ -4,6 +4,8 @@ import ctypes
 import os
 import platform
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -25,6 +27,28 @@ def pick_device(name: str) -> str:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise CanterError(f"device={name} does not exist: this machine has {torch.cuda.device_count()} GPUs.")
     return name
+
+
+def generators(device: torch.device) -> dict[str, torch.Generator]:
+    """Those that work on `device` draws from."""
+    if device.type == "cpu":
+        return {"cpu": torch.default_generator}
+    index = torch.cuda.current_device()  # which also starts CUDA
+    gpu = torch.cuda.default_generators[index if device.index is None else device.index]
+    return {"cpu": torch.default_generator, "cuda": gpu}
+
+
+@contextmanager
+def randomness_kept(device: torch.device, unless_successful: bool = False) -> Iterator[None]:
+    """Draws inside leave the later ones as they would have been."""
+    states = [(generator, generator.get_state()) for generator in generators(device).values()]
+    try:
+        yield
+        if unless_successful:
+            states.clear()
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
 
 
 def has_fast_bf16(device: str) -> bool:

@@ -39,6 +39,9 @@ class CategoricalValue(nn.Module):
         top = len(self.atoms) - 1
         moved = reward[:, None] + discount[:, None] * self.atoms
         position = ((moved + self.limit) * (top / (2 * self.limit))).clamp(0, top)
+        if mass.is_cuda:  # where a scatter adds in any order, so that no two runs would be equal
+            nearness = 1 - (position[..., None] - torch.arange(top + 1, device=mass.device)).abs()
+            return (mass[..., None] * nearness.clamp(min=0)).sum(1)
         below = position.long().clamp(0, top - 1)  # in range even for NaN, which then shows in the loss
         upper = mass * (position - below)
         return torch.zeros_like(mass).scatter_add_(1, below, mass - upper).scatter_add_(1, below + 1, upper)
