@@ -93,11 +93,13 @@ class Adam(nn.Module):
     ) -> None:
         """The same step in elementary operations, which the compiler fuses with their neighbours."""
         beta1, beta2 = self.betas
-        step_size = rate / (1 - beta1**self.steps)
-        correction = (1 - beta2**self.steps).rsqrt()
+        # A stack is computed once. Alone, the compiler would work the powers out again in every loop.
+        step_size, correction, decay = torch.stack(
+            [rate / (1 - beta1**self.steps), (1 - beta2**self.steps).rsqrt(), rate * self.weight_decay]
+        )
         for weight, gradient, mean, square in zip(self.weights, gradients, means, squares, strict=True):
             gradient = gradient if excess is None else gradient / excess
             mean.lerp_(gradient, 1 - beta1)
             square.lerp_(gradient * gradient, 1 - beta2)
             change = step_size * mean / (square.sqrt() * correction + self.eps)
-            weight.sub_(change + rate * self.weight_decay * weight if self.weight_decay else change)
+            weight.sub_(change + decay * weight if self.weight_decay else change)
