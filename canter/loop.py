@@ -11,6 +11,7 @@ import torch
 
 from canter.agents.base import Batch
 from canter.agents.dormancy import dormant_ratio
+from canter.agents.imitation import Imitator
 from canter.envs.env import IN_SIMULATOR
 from canter.evaluation import own_randomness
 from canter.journal import Journal
@@ -140,7 +141,7 @@ class Loop:
         stopped = 0
         try:
             with signals.interruptible():
-                row = self._measure() if self.journal is not None else {}
+                row = self._measure(self.journal) if self.journal is not None else {}
         except signals.Interrupted as stop:
             stopped = stop.signal
         if stopped := self.parts.ranks.highest(stopped)[0]:  # the other ranks wait here
@@ -151,16 +152,16 @@ class Loop:
         self.state.note_scores(row)
         self.save()
 
-    def _measure(self) -> dict[str, float]:
+    def _measure(self, journal: Journal) -> dict[str, float]:
         cfg, agent, parts, update = self.cfg, self.agent, self.parts, self.progress.update
         row: dict[str, float] = {}
         if update >= cfg.eval_after_updates or parts.is_spent:
             row |= parts.evaluator(update)
         with own_randomness(cfg.eval_seed, agent.device), torch.no_grad():
-            if parts.dataset is not None:
+            if isinstance(agent, Imitator):
                 from canter.validation import validate  # matplotlib would delay the first step
 
-                row |= validate(parts, self.journal)
+                row |= validate(parts, journal)
             if len(parts.batches.buffer):
                 batch = Batch.of(parts.batches[update].to(agent.device))
                 row |= {f"train/{name}": value for name, value in agent.diagnose(batch).items()}

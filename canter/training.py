@@ -13,7 +13,7 @@ import torch
 from omegaconf import DictConfig
 
 from canter.agents.networks.pretrained import fetch_pretrained
-from canter.cfgs.settle import check_plan, collects, settle
+from canter.cfgs.settle import check_plan, collects, fill_budget, settle
 from canter.cfgs.train import TrainConfig
 from canter.folder import RunFolder, check_unused, new_run_dir
 from canter.journal import Journal, logging_to
@@ -50,6 +50,7 @@ def train(config: DictConfig | TrainConfig) -> Run:
             check_unused(run_dir)
             if cfg.resume:
                 check_can_start(cfg)
+                fill_budget(cfg)
         check_plan(cfg)
         check_installed(cfg)
         _use_machine(cfg, cleanup)

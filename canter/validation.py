@@ -24,11 +24,10 @@ ROWS = 64  # windows that are scored at a time
 PLOTTED_STEPS, PLOTTED_ACTIONS, PICTURED_ROWS = 300, 16, 6
 
 
-def validate(parts: Parts, journal: Journal | None) -> dict[str, float]:
+def validate(parts: Parts, journal: Journal) -> dict[str, float]:
     """Call without gradients, and with a random state of its own."""
     cfg, agent, dataset, update = parts.cfg, parts.agent, parts.dataset, parts.progress.update
-    if dataset is None or journal is None or not isinstance(agent, Imitator):
-        return {}
+    assert isinstance(agent, Imitator) and dataset is not None
     folder = Path(str(cfg.run_dir), "figures")
     with alone():
         if not (folder / "batch.png").exists():

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
-from omegaconf import II, OmegaConf
+from omegaconf import II
 
 from canter.agents.act import ACTConfig
 from canter.agents.config import AgentConfig
@@ -34,10 +34,8 @@ _store = ConfigStore.instance()
 def register_agent(name: str, config: type[AgentConfig]) -> None:
     """Make `agent=<name>` compose the dataclass `config`."""
     AGENTS[name] = config
-    node = OmegaConf.structured(config(kind=name, name=name))
-    for key in SHARED_WITH_AGENT:
-        node[key] = II(key)
-    _store.store(name, node, group="agent")
+    shared = {key: II(key) for key in SHARED_WITH_AGENT}
+    _store.store(name, config(kind=name, name=name, **shared), group="agent")
 
 
 def register_env(name: str, config: type[EnvConfig]) -> None:

@@ -126,19 +126,24 @@ def _check_together(cfg: TrainConfig) -> None:
         raise CanterError("resume=true needs run_dir, the folder of the run to continue.")
     if cfg.resume:  # the saved config decides the rest
         return
+    fill_budget(cfg)
     check_plan(cfg)
 
 
+def fill_budget(cfg: TrainConfig) -> None:
+    """For a new run alone: a resumed one would take it for a request to change its own."""
+    if not (isinstance(cfg.agent, RLConfig) or cfg.offline_steps or "offline_steps" in cfg.typed_keys):
+        cfg.offline_steps = DEBUG_UPDATES if cfg.debug else IMITATION_UPDATES
+
+
 def check_plan(cfg: TrainConfig) -> None:
-    """Refuse a run that would have nothing to learn from, or nothing to do. Fills in an imitator's budget."""
+    """Refuse a run that would have nothing to learn from, or nothing to do."""
     name, has_env = f"agent={cfg.agent.name}", cfg.env.simulator != "none"
     if not isinstance(cfg.agent, RLConfig):
         if not cfg.dataset.given:
             raise CanterError(f"{name} learns from demonstrations. Set dataset.path.")
         if has_env and cfg.env.label == "dog-run" and not {"env", "env_name"} & set(cfg.typed_keys):
             raise CanterError(f"{name} needs the dataset's own environment: set env=..., or env=none.")
-        if not cfg.offline_steps and "offline_steps" not in cfg.typed_keys:
-            cfg.offline_steps = DEBUG_UPDATES if cfg.debug else IMITATION_UPDATES
     elif not has_env and not cfg.dataset.given:
         raise CanterError(f"{name} with env=none has no experience. Choose an env, or set dataset.path.")
     if (cfg.learner.serves or cfg.operator) and not (has_env and isinstance(cfg.agent, RLConfig)):

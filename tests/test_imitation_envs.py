@@ -17,6 +17,7 @@ from canter.envs.aloha import AlohaConfig
 from canter.envs.env import Env
 from canter.envs.gym import CustomConfig
 from canter.envs.pusht import PushTConfig
+from canter.envs.rendering import CannotRender
 from canter.envs.robosuite import RobosuiteConfig
 from canter.utils.spec import Feature, Spec
 
@@ -142,15 +143,30 @@ def test_robosuite_is_built_from_a_robomimic_file_with_overrides(tmp_path):
         RobosuiteConfig().adopt(run.spec, {"env_name": "Franka3DReaching", "type": 4})
 
 
-def test_workers_give_what_one_process_gives_and_end_with_it():
+@pytest.mark.parametrize(
+    "cfg",
+    [PushTConfig(), CustomConfig(name="toy", factory="imitation_toys:TwoGoals", max_episode_steps=5)],
+    ids=["pusht", "cameras and text"],
+)
+def test_workers_give_what_one_process_gives_and_end_with_it(cfg):
     results, before = [], set(psutil.Process().children())
     for workers in 0, 2:
-        with closing(Env(PushTConfig(), 3, workers=workers)) as env:
+        with closing(Env(cfg, 3, workers=workers)) as env:
             assert len(set(psutil.Process().children()) - before) == workers
             seen = env.begin([2, 0, 1], [7, 8, 9])
-            results.append([seen, env.advance([1, 2], np.float32([[100, 100], [400, 300]]))])
+            decisions = env.advance(
+                [1, 2], np.float32([[100, 100], [400, 300]])[:, : env.task_spec.action_dim]
+            )
+            outcomes = [decision.outcome._asdict() for decision in decisions]
+            results.append([env.task_spec, seen, decisions, outcomes, env.frame(1)])
     np.testing.assert_equal(*results)
     assert set(psutil.Process().children()) <= before
+
+
+def test_a_worker_that_cannot_render_says_so():
+    cfg = CustomConfig(name="toy", factory="toys:Counting", max_episode_steps=5)
+    with closing(Env(cfg, workers=1)) as env, pytest.raises(CannotRender):
+        env.frame(0)
 
 
 @pytest.mark.parametrize(

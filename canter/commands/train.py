@@ -7,6 +7,7 @@ import sys
 from unittest import mock
 
 import hydra
+from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
@@ -32,10 +33,15 @@ def main(arguments: list[str]) -> None:
         # Beside the other overrides, since Hydra takes no flag between them.
         arguments.insert(arguments.index("hydra/sweeper=optuna"), "hydra.sweeper.direction=maximize")
 
+    # Hydra composes everything once more only to read `hydra.mode`, which none of canter's own files set.
+    is_plain = all(_is_override(each) and "hydra" not in each for each in arguments)
+    get_mode = (lambda *_, **__: None) if is_plain else Hydra.get_mode
+
     # Hydra reads sys.argv, and prints errors in its own way unless this variable is set.
     with (
         mock.patch.object(sys, "argv", [sys.argv[0], *arguments]),
         mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        mock.patch.object(Hydra, "get_mode", get_mode),
         explained(),
     ):
         prepare(list(filter(_is_override, arguments)))
@@ -59,5 +65,9 @@ def job(composed: DictConfig) -> float | None:
 
     from canter.training import train  # after the checks, which should not wait for TorchRL to load
 
-    gc.set_threshold(*GC_THRESHOLD)
+    if (
+        gc.get_threshold() != GC_THRESHOLD
+    ):  # not in a sweep's later runs, or an earlier one's garbage would stay
+        gc.freeze()
+        gc.set_threshold(*GC_THRESHOLD)
     return train(cfg).score
