@@ -1,6 +1,6 @@
 """The imitation agents' defaults on PushT, each beside one alternative at a time.
 
-    python benchmarks/imitation_defaults.py act|cameras DATASET [JOBS]
+    python benchmarks/imitation_defaults.py act|small-cameras|cameras DATASET [JOBS]
 
 DATASET is Diffusion Policy's pusht_cchi_v7_replay.zarr. `cameras` needs a GPU. The episodes start from the
 tuning seeds, which `imitation_scores.py` does not use.
@@ -21,6 +21,18 @@ STUDIES = {
             "agent.dropout=0.1",
             "agent.horizon=32",
             "agent.width=128 agent.feedforward=512",
+        ],
+    ),
+    "small-cameras": (
+        "recipe=pusht-image device=cpu threads=1",
+        [
+            "agent.vision.crop=1",
+            "agent.vision.crop=0.8",
+            "agent.history=2",
+            "agent.noise_draws=1",
+            "agent.noise_draws=8",
+            "agent.keypoints=32",
+            "agent.vision.widths=[32,64,64]",
         ],
     ),
     "cameras": (

@@ -104,6 +104,9 @@ def _explain(error: BaseException) -> CanterError:
     if cause is None:
         return CanterError(str(error))
     key = str(cause.full_key)
+    if isinstance(cause, errors.InterpolationKeyError):
+        hint = "Hydra takes ${NAME} for a setting. For a shell variable, write $NAME or ${oc.env:NAME}."
+        return CanterError(f"{str(cause).splitlines()[0]}. {hint}")
     if "dict is not a subclass of PartConfig" in str(cause):
         return CanterError("Add a part to dataset.mix as a whole: '+dataset.mix={NAME:{path:DIR}}'.")
     if not isinstance(cause, errors.ConfigAttributeError | errors.ConfigKeyError):
