@@ -1,4 +1,4 @@
-"""An installed canter trains from another folder, also one with a `utils.py` of its own."""
+"""An installed canter trains with an actor from another folder, also one with accents or a `utils.py`."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from canter import Run
 
 
 def test_an_install_from_a_git_url_trains_elsewhere(tmp_path):
-    source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
+    source, site, work = tmp_path / "source", tmp_path / "my sité", tmp_path / "my wörk"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "output", "tests"))
     commit = (
         "git init -q && git add -A && git -c user.name=test -c user.email=test@example.com commit -qm test"
@@ -32,9 +32,9 @@ def test_an_install_from_a_git_url_trains_elsewhere(tmp_path):
         (work / f"{name}.py").write_text("raise SystemExit('the wrong module')")
     command = [sys.executable, site / "bin/canter", "train", "recipe=demo", "debug=true", "run_dir=run"]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(work), str(site)])}
-    subprocess.run(command, cwd=work, env=environment, check=True)
+    subprocess.run([*command, "learner.local_actors=1"], cwd=work, env=environment, check=True)
     run = Run(work / "run")
-    assert run.rows("eval/")[-1]["update"] == 16
+    assert run.rows("eval/")[-1]["update"] >= 16
     assert run.status["git_commit"] is None  # so it was the installed copy that ran
 
 

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import stat
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from canter.remote import link as link_module
 from canter.remote import pieces
 from canter.remote.access import Access, split_address
 from canter.remote.link import Absent, Link
-from canter.remote.protocol import MAX_MESSAGE_BYTES, grpc, messages, services
+from canter.remote.protocol import MAX_MESSAGE_BYTES, grpc, messages
 from canter.remote.settings import Robot
 
 
@@ -81,10 +82,9 @@ def test_a_bad_message_is_refused_with_its_reason(rig, unharmed, fault):
 def test_a_message_that_is_not_of_the_proto_is_refused(rig, unharmed):
     whole = messages.Steps(actor=A, piece=rig.piece(number=10**6)).SerializeToString()
     with closing(Link(rig.dir / "actor.token")) as link:
-        link._stub.Push = link._channel.unary_unary("/canter.Learner/Push")
         for data in (whole[:-10], pickle.dumps({"reward": [1.0]})):
             with pytest.raises(CanterError, match=r"cut off, or not one of learner.proto"):
-                link.call("Push", data)
+                link.call("Push", mock.Mock(SerializeToString=data.__bytes__))
 
 
 @pytest.mark.parametrize("token", ["", "wrong"])
@@ -114,7 +114,7 @@ def test_there_is_no_way_in_without_tls(rig, unharmed):
         grpc.insecure_channel(rig.server.address, [("grpc.enable_http_proxy", 0)]) as channel,
         pytest.raises(grpc.RpcError) as refusal,
     ):
-        services.LearnerStub(channel).Join(messages.Offer(), 30, metadata)
+        channel.unary_unary("/canter.Learner/Join")(b"", 30, metadata)
     assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
 
 

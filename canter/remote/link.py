@@ -6,7 +6,7 @@ from typing import Any
 
 from canter.remote.access import SERVER_NAME, TOKEN_FILE, Access, split_address
 from canter.remote.pieces import Refused
-from canter.remote.protocol import CALL_SECONDS, KEEPALIVE, MAX_WEIGHTS_BYTES, PROTOCOL, grpc, services
+from canter.remote.protocol import CALL_SECONDS, KEEPALIVE, MAX_WEIGHTS_BYTES, PROTOCOL, REPLIES, grpc
 from canter.utils.errors import CanterError
 
 log = logging.getLogger(__name__)
@@ -38,12 +38,12 @@ class Link:
         self.address = "{}:{}".format(*split_address(address, "the learner's address"))
         credentials = grpc.ssl_channel_credentials(self.access.certificate.encode())
         self._channel = grpc.secure_channel(f"dns:///{self.address}", credentials, list(_OPTIONS.items()))
-        self._stub = services.LearnerStub(self._channel)
 
     def call(self, method: str, request: Any, seconds: float = CALL_SECONDS) -> Any:
         metadata = ("authorization", f"Bearer {self.access.token}"), ("canter-protocol", PROTOCOL)
         try:
-            return getattr(self._stub, method)(request, seconds, metadata)
+            call = self._channel.unary_unary(f"/canter.Learner/{method}", None, REPLIES[method].FromString)
+            return call(request.SerializeToString(), seconds, metadata)
         except grpc.RpcError as error:
             code, reason = error.code().name, "".join(filter(str.isprintable, error.details() or ""))[:500]
         if code == "INVALID_ARGUMENT":
