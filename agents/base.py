@@ -153,5 +153,4 @@ class Agent(nn.Module, ABC):
 
     def mixed_precision(self) -> AbstractContextManager[Any]:
         """Wraps forward passes. It caches cast weights, so no optimiser step may come inside."""
-        enabled = self.cfg.precision == "bf16"
-        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=not self.cfg.captures)
+        return torch.autocast(self.device.type, torch.bfloat16, self.cfg.precision == "bf16")

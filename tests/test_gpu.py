@@ -7,7 +7,8 @@ import pytest
 import torch
 from imitation_support import made
 from support import REACH, ROOT, SHORT, TINY, assert_same_weights, train, weights
-from test_agents import make, windows
+from test_agents import make
+from test_graphs import NOISELESS, learn
 from test_resume import learning
 
 from canter import load_policy
@@ -32,6 +33,7 @@ DEMONSTRATIONS = {
     "diffusion, trunk": ["agent.obs_types=[state,pixels,instruction]", "agent.accumulate=2"],
     "unet, cameras": ["agent.obs_types=[state,pixels]", "agent.vision.colour=0.2"],
     "act, cameras": ["agent.obs_types=[state,pixels]", "agent.dropout=0.1"],
+    "act, long chunks": ["agent.horizon=200", "agent.width=128", "agent.heads=2", "agent.decoder_layers=2"],
 }
 
 
@@ -76,21 +78,16 @@ def test_a_run_moves_between_the_gpu_and_the_cpu(tmp_path, case):
 @pytest.mark.parametrize("name", ["iqrl", "sac", "sac-classic"])
 def test_an_update_is_that_of_the_cpu(name, monkeypatch):
     monkeypatch.setattr(torch, "randn_like", lambda x: torch.full_like(x, 0.3))
-    both = ["agent.num_critics=2", "agent.q_sample_size=2", "agent.actor_update_freq=1"]
-    cpu, gpu = make(name, *both), make(name, *both, "device=cuda")
+    cpu, gpu = make(name, *NOISELESS), make(name, *NOISELESS, "device=cuda")
     gpu.load_state_dict(cpu.state_dict())
-    for update in range(3):
-        batch = windows(cpu, update)
-        torch.testing.assert_close(
-            gpu.update(batch), cpu.update(batch), check_device=False, rtol=1e-3, atol=1e-4
-        )
+    torch.testing.assert_close(learn(gpu), learn(cpu), check_device=False, rtol=1e-3, atol=1e-4)
 
 
 def test_an_update_that_waits_for_the_gpu_is_not_captured(tmp_path, monkeypatch):
-    whole, learn = settings("sac")[0], SAC.learn
+    whole, plain = settings("sac")[0], SAC.learn
     expected = train(tmp_path / "graphs", *whole)
     monkeypatch.setattr(
-        SAC, "learn", lambda self, batch, **due: batch.valid.any() and learn(self, batch, **due)
+        SAC, "learn", lambda self, batch, **due: batch.valid.any() and plain(self, batch, **due)
     )
     run = train(tmp_path / "waiting", *whole)
     assert "cannot be a CUDA graph" in (run.dir / "train.log").read_text()

@@ -1,10 +1,12 @@
 """The transformer of DETR (Carion et al., 2020): positions are added to queries and keys, never to values."""
 
 import math
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from canter.agents.networks.denoisers import sinusoids
 from canter.agents.networks.mlp import Linear
@@ -34,7 +36,10 @@ class Attention(nn.Module):
         projected = self.query(query).expand(key.shape[0], -1, -1), self.key(key), self.value(value)
         q, k, v = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in projected)
         mask = None if visible is None else visible[:, None, None]
-        return self.out(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
+        # A GPU's fused kernels add up their gradients in any order, so that no two runs would be equal.
+        with sdpa_kernel(SDPBackend.MATH) if q.is_cuda and q.requires_grad else nullcontext():
+            attended = F.scaled_dot_product_attention(q, k, v, mask)
+        return self.out(attended.transpose(1, 2).flatten(2))
 
 
 class Layer(nn.Module):
