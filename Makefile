@@ -55,6 +55,6 @@ bench: install .venv-peers/installed .venv-lerobot/installed
 
 gpu: install
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'This needs a GPU.'"
-	$(BIN)/python -m pytest -q tests/test_graphs.py
+	$(BIN)/python -m pytest -q tests/test_graphs.py tests/test_gpu.py
 	$(BIN)/python benchmarks/gpu.py
-	$(BIN)/python benchmarks/iqrl_update.py walker-walk device=cuda cuda_graphs=true
+	$(BIN)/python benchmarks/iqrl_update.py walker-walk device=cuda

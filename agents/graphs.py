@@ -73,7 +73,7 @@ class Graphs:
             with signals.interruptible():
                 return _recorded(eager, self.owner, example, self.name)
         except Exception as error:
-            log.warning(f"The {self.name} cannot be compiled here, so it runs as it is. {str(error)[:500]}")
+            log.warning(f"The {self.name} cannot be compiled here, so it runs as it is. {error!r:.500}")
             return eager
 
     def _captured(self, step: Step, inputs: Sequence[Tensor]) -> Step | None:

@@ -5,28 +5,35 @@ python benchmarks/gpu.py
 
 import sys
 import tempfile
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import torch
 import trainers
 from common import record
 
 SETTINGS = ["agent=sac-classic", "env=cheetah-run", "action_repeat=1", "random_steps=200", "verbose=true"]
+WAYS = ["cuda_graphs=false compile=false", "compile=false", "compile=true"]
+ROUNDS, SECONDS = 3, 1.5
 
 
-def steps_per_second(*options):
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(trainers.canter(folder, *SETTINGS, "num_eval_episodes=0", *options)) as process,
-    ):
-        process.run_to(1000)
-        rates = [round(1000 / process.ms_per_step(3)) for _ in range(5)]
-    print(f"{' '.join(options):48}{trainers.spread(rates)}")
-    return rates
+def main():
+    with ExitStack() as cleanup:
+        running = {}
+        for way in WAYS:
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+            trainer = trainers.canter(folder, *SETTINGS, "num_eval_episodes=0", *way.split())
+            running[way] = cleanup.enter_context(closing(trainer))
+        with ThreadPoolExecutor(len(WAYS)) as pool:
+            list(pool.map(lambda trainer: trainer.run_to(400), running.values()))
+        rounds = [{way: each.ms_per_step(SECONDS) for way, each in running.items()} for _ in range(ROUNDS)]
+    rates = {way: [round(1000 / times[way]) for times in rounds] for way in WAYS}
+    for way in WAYS:
+        print(f"{way:34}{trainers.spread(rates[way])}")
+    record("gpu", {"steps_per_second": rates})
 
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU.")
-    ways = [f"device=cuda compile={a} cuda_graphs={b}" for a in ("false", "true") for b in ("false", "true")]
-    record("gpu", {way: steps_per_second(*way.split()) for way in ways})
+    main()

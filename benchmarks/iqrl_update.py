@@ -45,7 +45,7 @@ def updater(cleanup, *overrides):
     def seconds_per_update(count):
         start = time.perf_counter()
         for batch in parts.batches.stream(range(count), cfg.prefetch, 0):
-            metrics = parts.agent.update(batch.to(cfg.device))
+            metrics = parts.agent.update(batch)
         assert metrics["critic_loss"].isfinite()  # which also waits for a GPU
         return (time.perf_counter() - start) / count
 
@@ -54,7 +54,9 @@ def updater(cleanup, *overrides):
 
 
 def main(task="walker-walk", *overrides):
-    precisions = ["fp32", "bf16"] if has_fast_bf16("cpu") else ["fp32"]
+    precisions = (
+        ["fp32", "bf16"] if has_fast_bf16("cuda" if "device=cuda" in overrides else "cpu") else ["fp32"]
+    )
     settings = [
         f"precision={precision} compile={compiled}"
         for precision in precisions
@@ -66,13 +68,13 @@ def main(task="walker-walk", *overrides):
         for _ in range(ROUNDS):
             authors = AUTHORS_GFLOP[task] * seconds_per_gflop()
             seconds = {"authors": authors, **{name: timer(UPDATES) for name, timer in timers.items()}}
-            rounds.append({name: round(1000 * value, 1) for name, value in seconds.items()})
+            rounds.append({name: round(1000 * value, 2) for name, value in seconds.items()})
     for name in rounds[0]:
         ratios = [times["authors"] / times[name] for times in rounds]
         print(
-            f"{name:30}{statistics.median(times[name] for times in rounds):7.1f} ms   {spread(ratios, 'x')}"
+            f"{name:30}{statistics.median(times[name] for times in rounds):7.2f} ms   {spread(ratios, 'x')}"
         )
-    name = "_".join(["iqrl_update", task, *overrides])
+    name = "_".join(["iqrl_update", task, *overrides]).replace("=", "-")
     record(name, {"overrides": overrides, "threads": torch.get_num_threads(), "ms": rounds})
 
 
