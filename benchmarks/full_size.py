@@ -28,7 +28,7 @@ def main(folder, *runs):
         config, rows = Run(run_dir).config, Run(run_dir).rows("eval/")
         result = {key: config[key] for key in ("seed", "precision", "compile", "threads")}
         result["returns"] = {row["env_step"]: round(row["eval/episodic_return"], 1) for row in rows}
-        result["seconds"] = round(rows[-1]["elapsed_time"])
+        result["seconds"] = round(max((row["elapsed_time"] for row in rows), default=0))
         print(run, result)
         name = f"full_size_{config['device']}"
         record(name, stored(name) | {run: result})
