@@ -152,5 +152,6 @@ class Agent(nn.Module, ABC):
                 module.follow(1.0)
 
     def mixed_precision(self) -> AbstractContextManager[Any]:
-        """Wraps forward passes. It caches cast weights, so no optimiser step may come inside."""
-        return torch.autocast(self.device.type, torch.bfloat16, self.cfg.precision == "bf16")
+        """Wraps forward passes. On a CPU it caches cast weights, so no optimiser step may come inside."""
+        kind = self.device.type
+        return torch.autocast(kind, torch.bfloat16, self.cfg.precision == "bf16", cache_enabled=kind == "cpu")

@@ -1,16 +1,15 @@
-"""The imitation agents' defaults on PushT, each beside one alternative at a time.
+"""The PushT recipes for ACT and for the camera, each beside one alternative at a time.
 
-    python benchmarks/imitation_defaults.py act|small-cameras|cameras DATASET [JOBS]
+    python benchmarks/imitation_defaults.py act|camera DATASET
 
-DATASET is Diffusion Policy's pusht_cchi_v7_replay.zarr. `cameras` needs a GPU. The episodes start from the
-tuning seeds, which `imitation_scores.py` does not use.
+DATASET is Diffusion Policy's pusht_cchi_v7_replay.zarr. Stored results are not measured again. The episodes
+start from the tuning seeds, which `imitation_scores.py` does not use.
 """
 
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 
-from common import record, train
+from common import record, stored, train
 
 STUDIES = {
     "act": (
@@ -23,7 +22,7 @@ STUDIES = {
             "agent.width=128 agent.feedforward=512",
         ],
     ),
-    "small-cameras": (
+    "camera": (
         "recipe=pusht-image device=cpu threads=1",
         [
             "agent.vision.crop=1",
@@ -33,18 +32,7 @@ STUDIES = {
             "agent.noise_draws=8",
             "agent.keypoints=32",
             "agent.vision.widths=[32,64,64]",
-        ],
-    ),
-    "cameras": (
-        "agent=diffusion env=pusht dataset=pusht-image offline_steps=10000 threads=1 data_workers=1",
-        [
-            "agent.vision.crop=1",
-            "agent.vision.crop=0.8",
-            "agent.vision.widths=[32,64,128,128]",
-            "agent.history=1",
-            "agent.noise_draws=2",
-            "agent.denoiser=unet agent.widths=[64,128,256] agent.noise_draws=2",
-            "agent=act",
+            *("seed=43", "seed=43 agent.noise_draws=8", "seed=43 agent.history=2"),
         ],
     ),
 }
@@ -60,12 +48,13 @@ def measure(overrides):
     return result
 
 
-def main(study, dataset, jobs=1):
-    base, alternatives = STUDIES[study]
-    with ThreadPoolExecutor(int(jobs)) as pool:
-        found = pool.map(measure, [f"{base} dataset.path={dataset} {each}" for each in ("", *alternatives)])
-    results = dict(zip(("the defaults", *alternatives), found, strict=True))
-    record(f"imitation_defaults_{study}", {"base": base, "seed": 42, "results": results})
+def main(study, dataset):
+    name, (base, alternatives) = f"imitation_defaults_{study}", STUDIES[study]
+    results = stored(name).get("results", {})
+    for change in ("", *alternatives):
+        if (label := change or "the defaults") not in results:
+            results[label] = measure(f"{base} dataset.path={dataset} {change}")
+            record(name, {"base": base, "seed": 42, "results": results})
 
 
 if __name__ == "__main__":

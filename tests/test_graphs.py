@@ -9,6 +9,9 @@ from canter.agents.optim import Adam
 from canter.utils.devices import has_compiler
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+COMPILED = pytest.param(
+    "compile=true", marks=pytest.mark.skipif(not has_compiler(), reason="needs a C++ compiler")
+)
 # Compiled code draws other random numbers, so these settings leave nothing to chance.
 NOISELESS = ["agent.num_critics=2", "agent.q_sample_size=2", "agent.actor_update_freq=1"]
 
@@ -24,9 +27,7 @@ def learn(agent):
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param(
-            "compile=true", marks=pytest.mark.skipif(not has_compiler(), reason="needs a C++ compiler")
-        ),
+        COMPILED,
         pytest.param("device=cuda cuda_graphs=false compile=true", marks=gpu),
         pytest.param("device=cuda cuda_graphs=true", marks=gpu),
         pytest.param("device=cuda cuda_graphs=true compile=true", marks=gpu),
@@ -44,9 +45,7 @@ def test_a_recorded_update_learns_the_same(name, options, caplog, monkeypatch):
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param(
-            "compile=true", marks=pytest.mark.skipif(not has_compiler(), reason="needs a C++ compiler")
-        ),
+        COMPILED,
         pytest.param("device=cuda compile=true precision=bf16", marks=gpu),
     ],
 )
@@ -62,9 +61,7 @@ def test_resume_is_exact_on_the_fast_paths(tmp_path, options):
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param(
-            "compile=true", marks=pytest.mark.skipif(not has_compiler(), reason="needs a C++ compiler")
-        ),
+        COMPILED,
         pytest.param("device=cuda compile=true cuda_graphs=true", marks=gpu),
     ],
 )
