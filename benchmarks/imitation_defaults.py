@@ -33,6 +33,7 @@ STUDIES = {
             "agent.keypoints=32",
             "agent.vision.widths=[32,64,64]",
             *("seed=43", "seed=43 agent.noise_draws=8", "seed=43 agent.history=2"),
+            *("seed=44", "seed=44 agent.noise_draws=8"),
         ],
     ),
 }
