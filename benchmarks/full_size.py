@@ -22,13 +22,12 @@ def main(folder, *runs):
     folders = {run: Path(folder, run.replace("=", "-").replace(" ", "_")) for run in runs or TASKS}
     with suppress(KeyboardInterrupt), ThreadPoolExecutor(len(folders)) as pool:
         for run, run_dir in folders.items():
-            budget = ["num_steps=100000", "eval_every_steps=10000", "eval_workers=5", "resume=true"]
+            budget = ["num_steps=100000", "eval_every_steps=10000", "eval_workers=10", "resume=true"]
             pool.submit(train, run_dir, TASKS[run.split()[0]], *run.split(), *budget)
     for run, run_dir in folders.items():
         config, rows = Run(run_dir).config, Run(run_dir).rows("eval/")
         result = {key: config[key] for key in ("seed", "precision", "compile", "threads")}
         result["returns"] = {row["env_step"]: round(row["eval/episodic_return"], 1) for row in rows}
-        result["seconds"] = round(max((row["elapsed_time"] for row in rows), default=0))
         print(run, result)
         name = f"full_size_{config['device']}"
         record(name, stored(name) | {run: result})
