@@ -12,7 +12,7 @@ from support import COUNTING, REACH, SHORT, TINY, assert_same_weights, start, tr
 
 from canter import CanterError, Run
 from canter.folder import RunFolder
-from canter.utils.signals import Interrupted
+from canter.utils.signals import Interrupted, deferred, received
 
 CARTPOLE = ["env=cartpole-swingup", "max_episode_steps=40"]
 
@@ -57,6 +57,17 @@ def test_a_signal_saves_mid_episode_and_resume_is_exact(tmp_path, monkeypatch, a
     assert state(resumed.dir) == state(whole.dir)
     assert learning(resumed) == learning(whole)
     assert resumed.status["state"] == "finished"
+
+
+@pytest.mark.parametrize(("number", "heard"), [(signal.SIGQUIT, True), (signal.SIGHUP, False)])
+def test_an_ignored_signal_is_heard_if_only_the_shell_ignored_it(number, heard):
+    before = signal.signal(number, signal.SIG_IGN)
+    try:
+        with deferred():
+            signal.raise_signal(number)
+            assert (received() == number) == heard
+    finally:
+        signal.signal(number, before)
 
 
 @pytest.mark.parametrize("agent", ["iqrl", "sac"])

@@ -77,10 +77,9 @@ def deadline(seconds: float | None) -> Iterator[None]:
 def deferred() -> Iterator[None]:
     """Inside, signals only set `received`. Those that the user ignores, as with nohup, stay ignored."""
     is_main = threading.current_thread() is threading.main_thread()
-    wanted = [number for number in SIGNALS if is_main and signal.getsignal(number) != signal.SIG_IGN]
-    if is_main and signal.SIGINT not in wanted:  # shells ignore these for `command &` without being asked
-        wanted += [signal.SIGINT, signal.SIGQUIT]
-    previous = {number: signal.signal(number, _handle) for number in dict.fromkeys(wanted)}
+    always = signal.SIGINT, signal.SIGQUIT  # shells ignore these for `command &` without being asked
+    wanted = [number for number in SIGNALS if number in always or signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, _handle) for number in wanted if is_main}
     ticking = is_main and signal.getsignal(signal.SIGALRM) == signal.SIG_DFL  # or the timer is someone else's
     if ticking:
         previous[signal.SIGALRM], _state.thread = signal.signal(signal.SIGALRM, _tick), threading.get_ident()
