@@ -14,16 +14,8 @@ from canter.utils.options import check_options, walk
 # Keys that start with any of these may change on resume.
 CHANGEABLE = (
     *("num_episodes", "num_steps", "offline_steps"),
-    *(
-        "device",
-        "agent.device",
-        "cuda_graphs",
-        "agent.cuda_graphs",
-        "threads",
-        "prefetch",
-        "data_workers",
-        "eval_workers",
-    ),
+    *("device", "agent.device", "cuda_graphs", "agent.cuda_graphs"),
+    *("threads", "prefetch", "data_workers", "eval_workers"),
     *("learner.", "operator", "env.timeout"),
     *("verbose", "agent.verbose", "agent.logging_freq", "log_", "capture_", "keep_", "checkpoint_"),
     *("use_wandb", "wandb_", "use_tensorboard", "run_name", "eval_every_", "dataset.cache_dir"),

@@ -174,12 +174,10 @@ def _run_and_record(parts: Parts, state: TrainingState, folder: RunFolder) -> No
         log.warning("The warm-up took the whole budget, so nothing was learnt. Lower random_episodes.")
     log.info(f"curves   {folder.dir / 'curves.png'}")
     log.info(f"policy   {Run(folder.dir).checkpoint() / 'policy.safetensors'}")
-    step = (
-        "Export it with: canter export {} OUT"
-        if parts.cfg.env.simulator == "none"
-        else "Score it with: canter eval {}"
-    )
-    log.info(step.format(shlex.quote(str(folder.dir))))
+    if parts.cfg.env.simulator == "none":
+        log.info(f"Export it with: canter export {shlex.quote(str(folder.dir))} OUT")
+    else:
+        log.info(f"Score it with: canter eval {shlex.quote(str(folder.dir))}")
 
 
 def _quoted(path: Path) -> str:

@@ -78,6 +78,13 @@ def test_the_rate_warms_up_and_decays_and_data_workers_change_nothing(tmp_path):
     assert_same_weights(run.dir, imitate(tmp_path / "b", "diffusion", *options, "data_workers=2").dir)
 
 
+def test_the_default_budget_starts_a_run_and_never_changes_a_resumed_ones(tmp_path):
+    command = [each for each in settings("act", "env=none", "debug=true") if "offline_steps" not in each]
+    assert train(tmp_path / "new", *command, "resume=true").checkpoint("last").name == "8"
+    train(tmp_path / "short", *command, "offline_steps=3")
+    assert train(tmp_path / "short", *command, "resume=true").checkpoint("last").name == "3"
+
+
 def test_a_longer_budget_on_resume_stretches_the_schedule(tmp_path):
     imitate(tmp_path, "act", "env=none", "agent.lr_schedule=linear", "agent.lr=0.01")
     rates = column(train(tmp_path, "resume=true", "offline_steps=12"), "train/lr")

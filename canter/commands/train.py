@@ -65,9 +65,8 @@ def job(composed: DictConfig) -> float | None:
 
     from canter.training import train  # after the checks, which should not wait for TorchRL to load
 
-    if (
-        gc.get_threshold() != GC_THRESHOLD
-    ):  # not in a sweep's later runs, or an earlier one's garbage would stay
+    # Only before a sweep's first run, or an earlier run's garbage would stay for good.
+    if gc.get_threshold() != GC_THRESHOLD:
         gc.freeze()
         gc.set_threshold(*GC_THRESHOLD)
     return train(cfg).score
