@@ -39,7 +39,7 @@ def settle(composed: DictConfig | TrainConfig, cwd: str = ".") -> TrainConfig:
         setattr(cfg.env, name, getattr(cfg, key))
     for key in SHARED_WITH_AGENT:
         value = getattr(cfg.agent, key)
-        if isinstance(value, str):  # a setting that may also be `auto` keeps a quoted "true" as text
+        if key in ("compile", "cuda_graphs") and isinstance(value, str):  # a quoted "true" stays text
             value = {"true": True, "false": False}.get(value.lower(), value)
         setattr(cfg, key, value)
         setattr(cfg.agent, key, value)

@@ -83,6 +83,7 @@ def test_top_level_keys_reach_the_agent_and_the_env():
         ("precision=fp16", "Unknown precision 'fp16'"),
         ("compile=maybe", "Unknown compile 'maybe'"),
         ("device=tpu", "Unknown device 'tpu'"),
+        ("device=true", "Unknown device 'True'"),
         ("run_name=${HOME}", "For a shell variable, write $NAME"),
         ("offline_steps=5", "needs a dataset"),
         ("env=none", "has no experience"),
