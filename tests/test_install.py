@@ -32,10 +32,14 @@ def test_an_install_from_a_git_url_trains_elsewhere(tmp_path):
         (work / f"{name}.py").write_text("raise SystemExit('the wrong module')")
     command = [sys.executable, site / "bin/canter", "train", "recipe=demo", "debug=true", "run_dir=run"]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(work), str(site)])}
-    subprocess.run([*command, "learner.local_actors=1"], cwd=work, env=environment, check=True)
+    subprocess.run(command, cwd=work, env=environment, check=True)
     run = Run(work / "run")
-    assert run.rows("eval/")[-1]["update"] >= 16
+    assert run.rows("eval/")[-1]["update"] == 16
     assert run.status["git_commit"] is None  # so it was the installed copy that ran
+    subprocess.run(
+        [*command[:-1], "run_dir=served", "learner.local_actors=1"], cwd=work, env=environment, check=True
+    )
+    assert Run(work / "served").rows("eval/")[-1]["update"] >= 16  # an actor may run ahead of the budget
 
 
 def test_imports_run_one_way():
