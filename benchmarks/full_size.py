@@ -11,19 +11,24 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from common import record, stored, train
 
 from canter import Run
 
 TASKS = {"agent=sac": "env=dog-run", "agent=iqrl": "env=walker-walk"}
+SETTINGS = ["num_steps=100000", "eval_every_steps=10000", "eval_workers=10", "resume=true"]
 
 
 def main(folder, *runs):
     folders = {run: Path(folder, run.replace("=", "-").replace(" ", "_")) for run in runs or TASKS}
+    threads = max(torch.get_num_threads() // len(folders), 1)
+
+    def finish(run):
+        train(folders[run], TASKS[run.split()[0]], *SETTINGS, f"threads={threads}", *run.split())
+
     with suppress(KeyboardInterrupt), ThreadPoolExecutor(len(folders)) as pool:
-        for run, run_dir in folders.items():
-            budget = ["num_steps=100000", "eval_every_steps=10000", "eval_workers=10", "resume=true"]
-            pool.submit(train, run_dir, TASKS[run.split()[0]], *run.split(), *budget)
+        list(pool.map(finish, folders))
     for run, run_dir in folders.items():
         config, rows = Run(run_dir).config, Run(run_dir).rows("eval/")
         result = {key: config[key] for key in ("seed", "precision", "compile", "threads")}
