@@ -64,7 +64,8 @@ class PushT(Simulator):
         self.state, self.cameras = cfg.state or "pose", cfg.camera_names("top", ["top"]) if pixels else {}
         self.goal: Observation = {}
         if cfg.goal:
-            self.env.reset()
+            # Apart, since an overlap at a random start would push the block off its goal in the step below.
+            self.env.reset(options={"reset_to_state": [100, 100, 256, 256, 0]})
             x, y, self.env.block.angle = self.env.goal_pose  # the angle first, because it moves the origin
             self.env.block.position, self.env.agent.position = (x, y), (256, 400)
             self.env.space.step(self.env.dt)

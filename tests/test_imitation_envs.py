@@ -43,6 +43,12 @@ def test_pusht_is_gym_pushts_task_and_its_goal_solves_it():
     assert np.mean(ours.observe()["pixels"] != ours.observe()["goal.pixels"]) < 0.01
 
 
+def test_pushts_goal_is_the_same_scene_every_time():
+    # A random start can have the pusher inside the block, which moves it at the next physics step.
+    goals = {tuple(PushTConfig(goal=True).make(pixels=False).goal["goal.state"]) for _ in range(200)}
+    assert goals == {(256, 400, 256, 256, np.float32(np.pi / 4))}
+
+
 def test_pushts_keypoints_lie_on_the_blocks_outline():
     from shapely import MultiPoint, Point
 
