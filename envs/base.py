@@ -117,6 +117,9 @@ class EnvConfig:
         `env_args` is a robomimic file's, with the columns of the dataset's `state` added.
         """
 
+    def preload(self) -> None:
+        """Begin slow loading in the background, while the command line imports TorchRL."""
+
     def make(self, pixels: bool) -> Simulator:
         """Build one simulator. With `pixels`, its observations include camera images."""
         raise NotImplementedError

@@ -1,6 +1,9 @@
 """The DeepMind Control suite (Tassa et al., 2018)."""
 
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,6 +38,8 @@ TASKS = {
 SHORT_DOMAINS = {"ball_in_cup": "cup"}
 LQR_ACTION_LIMIT = 5.0  # lqr's controls are unbounded; every other task's lie within this
 
+_preloaded: dict[str, Future[Any]] = {}
+
 
 def short_name(domain: str, task: str) -> str:
     return f"{SHORT_DOMAINS.get(domain, domain)}-{task}".replace("_", "-").lower()
@@ -60,20 +65,29 @@ class DMControlConfig(EnvConfig):
         if self.task not in TASKS[self.domain].split():
             raise unknown(f"task_name of {self.name}", self.task, TASKS[self.domain].split())
 
+    def preload(self) -> None:
+        # MuJoCo takes over a second to compile the dog, and leaves Python free meanwhile.
+        _preloaded[self.label] = ThreadPoolExecutor(1).submit(_loader(self))
+
     def make(self, pixels: bool) -> Simulator:
         return DMControl(self, pixels)
+
+
+def _loader(cfg: DMControlConfig) -> Callable[[], Any]:
+    with without_opengl():
+        from dm_control import suite
+
+    return partial(suite.load, cfg.domain, cfg.task, task_kwargs={"random": 0})
 
 
 class DMControl(Simulator):
     """Steps the task and its physics directly, so that a repeated action builds only one observation."""
 
     def __init__(self, cfg: DMControlConfig, pixels: bool) -> None:
-        with without_opengl():
-            from dm_control import suite
-            from dm_control.rl.control import PhysicsError
+        self.env = _preloaded.pop(cfg.label).result() if cfg.label in _preloaded else _loader(cfg)()
+        from dm_control.rl.control import PhysicsError
 
         self._error = PhysicsError
-        self.env = suite.load(cfg.domain, cfg.task, task_kwargs={"random": 0})
         self.task, self.physics = self.env.task, self.env.physics
         self.substeps = round(self.env.control_timestep() / self.physics.timestep())
         self.fps = 1 / self.env.control_timestep()

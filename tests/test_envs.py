@@ -13,6 +13,7 @@ from torchrl.envs import check_env_specs
 from canter import CanterError, Run, load_config
 from canter.cfgs.settle import settle
 from canter.checkpoints import load_replays
+from canter.envs import dmc
 from canter.envs.base import gather
 from canter.envs.dmc import TASKS
 from canter.envs.env import Env
@@ -71,6 +72,16 @@ def test_an_episode_depends_on_its_seed_alone(name):
     assert np.array_equal(states(batched, [1, 2, 3]), first)
     assert np.array_equal(states(alone, [3]), np.split(first, 3)[2])
     assert not np.array_equal(*np.split(first, 3)[:2])
+
+
+def test_a_preloaded_simulator_serves_one_slot_and_plays_the_same_episodes():
+    expected = states(make("env=walker-walk", "max_episode_steps=6"), [1, 2])
+    cfg = settle(load_config("env=walker-walk", "max_episode_steps=6")).env
+    cfg.preload()
+    loading = dmc._preloaded["walker-walk"]
+    env = Env(cfg, count=2)
+    assert [slot.simulator.env is loading.result() for slot in env.slots.slots] == [True, False]
+    assert np.array_equal(states(env, [1, 2]), expected)
 
 
 def test_it_is_a_torchrl_environment():

@@ -62,6 +62,8 @@ def job(composed: DictConfig) -> float | None:
     if launch.mode == RunMode.MULTIRUN or (composed.run_dir is None and launch.run.dir != "."):
         composed.run_dir = launch.runtime.output_dir
     cfg = settle(composed, launch.runtime.cwd)
+    if not cfg.resume:  # or the saved config decides the environment
+        cfg.env.preload()
 
     from canter.training import train  # after the checks, which should not wait for TorchRL to load
 
