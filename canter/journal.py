@@ -7,7 +7,8 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from logging.handlers import MemoryHandler
 from pathlib import Path
 
 import colorlog
@@ -30,24 +31,31 @@ class _AboveBar(logging.StreamHandler):
 
 
 @contextmanager
-def logging_to(folder: Path) -> Iterator[None]:
-    """Send canter's messages to the terminal, in colour, and to train.log."""
+def messages() -> Iterator[Callable[[Path], None]]:
+    """Show canter's messages in colour. Yields a function that also puts them all in a folder's train.log."""
     logger = logging.getLogger("canter")
-    console, file = _AboveBar(sys.stdout), logging.FileHandler(folder / "train.log", encoding="utf-8")
+    console, held = _AboveBar(sys.stdout), MemoryHandler(capacity=1)  # which keeps all until it has a target
     console.setFormatter(
         colorlog.ColoredFormatter("%(log_color)s%(asctime)s%(reset)s %(message)s", "%X", stream=sys.stdout)
     )
     console.addFilter(lambda record: not record.exc_info)  # whoever catches the exception shows it
-    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+
+    def keep_in(folder: Path) -> None:
+        file = logging.FileHandler(folder / "train.log", encoding="utf-8")
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        files.callback(file.close)
+        held.setTarget(file)
+        held.flush()
+
     before = logger.level, logger.propagate, logger.handlers
-    logger.propagate, logger.handlers = False, [*logger.handlers, console, file]
+    logger.propagate, logger.handlers = False, [*logger.handlers, console, held]
     logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        level, logger.propagate, logger.handlers = before
-        logger.setLevel(level)
-        file.close()
+    with ExitStack() as files:
+        try:
+            yield keep_in
+        finally:
+            level, logger.propagate, logger.handlers = before
+            logger.setLevel(level)
 
 
 class Journal:

@@ -16,7 +16,7 @@ from canter.agents.networks.pretrained import fetch_pretrained
 from canter.cfgs.settle import check_plan, collects, fill_budget, settle
 from canter.cfgs.train import TrainConfig
 from canter.folder import RunFolder, check_unused, new_run_dir
-from canter.journal import Journal, logging_to
+from canter.journal import Journal, messages
 from canter.loop import Loop
 from canter.parts import Parts
 from canter.ranks import Ranks
@@ -39,6 +39,8 @@ def train(config: DictConfig | TrainConfig) -> Run:
     cfg = settle(config)
     with signals.deferred(), ExitStack() as cleanup:
         ranks = Ranks(pick_device(cfg.device))
+        if ranks.is_main:
+            keep_messages_in = cleanup.enter_context(messages())
         run_dir = Path(ranks.share(cfg.run_dir or new_run_dir(cfg)))
         cfg.run_dir = str(run_dir)
         folder, changes, notes = None, dict[str, Any](), list[str]()
@@ -67,7 +69,7 @@ def train(config: DictConfig | TrainConfig) -> Run:
             if folder is not None:
                 folder.create(cfg, parts.agent.spec)
         if folder is not None:
-            cleanup.enter_context(logging_to(run_dir))
+            keep_messages_in(run_dir)
         if resuming and not state.restore():
             _start(parts)
 

@@ -13,6 +13,7 @@ import zarr
 from data_makers import CAMERA, LENGTHS, actions, codes, edit_json, edit_table, frames, load, shown, states
 from hypothesis import given
 from hypothesis import strategies as st
+from support import train
 
 from canter.buffers.formats.tfrecord import index_records, read_example
 from canter.cfgs.compose import load_config
@@ -80,6 +81,13 @@ def test_privileged_columns_are_left_out_and_reported(tmp_path, caplog):
     load(make.robomimic(tmp_path / "b"))
     assert "names them: observation.environment_state" in caplog.text
     assert "names them: obs/object" in caplog.text
+
+
+def test_a_run_shows_and_keeps_the_datasets_warnings(tmp_path, capsys):
+    choice = ["agent=diffusion", "env=none", f"dataset.path={make.robomimic(tmp_path / 'set')}"]
+    run = train(tmp_path / "run", *choice, "agent.obs_types=[state]", "offline_steps=1", "agent.batch_size=4")
+    for text in capsys.readouterr().out, (run.dir / "train.log").read_text():
+        assert text.count("names them: obs/object") == 1
 
 
 def test_lerobot_tasks_rewards_and_ends(tmp_path):
