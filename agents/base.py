@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from canter.agents.common.graphs import Graphs
 from canter.agents.config import AgentConfig
-from canter.agents.graphs import Graphs
 from canter.agents.networks.targets import Target
 from canter.utils.spec import Spec, Window
 
@@ -56,7 +56,7 @@ class Batch:
 class Policy(nn.Module, ABC):
     """An agent's acting state: the weights and normalisation that turn observations into actions.
 
-    It remembers nothing between calls; `agents.controller.Controller` keeps each environment's history and
+    It remembers nothing between calls; `agents.common.controller.Controller` keeps each environment's history and
     queued actions.
     """
 
@@ -106,7 +106,7 @@ class Agent(nn.Module, ABC):
     def learn(self, batch: Batch, **schedule: bool) -> Metrics:
         """One gradient step, in place. Returns scalar tensors.
 
-        It may be recorded once and replayed (`agents.graphs`), so it must not read a tensor's value in Python
+        It may be recorded once and replayed (`agents.common.graphs`), so it must not read a tensor's value in Python
         or change a Python object.
         """
 
@@ -147,7 +147,7 @@ class Agent(nn.Module, ABC):
         """`policy` was loaded alone: start the training state from it."""
         for module in self.modules():
             if isinstance(module, Target):
-                module.follow(1.0)
+                module.soft_update(1.0)
 
     def mixed_precision(self) -> AbstractContextManager[Any]:
         """Wraps forward passes. On a CPU it caches cast weights, so no optimiser step may come inside."""

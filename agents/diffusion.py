@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.agents.base import Agent, Forward, Metrics
-from canter.agents.graphs import Graphs
+from canter.agents.common.graphs import Graphs
 from canter.agents.imitation import ChunkPolicy, ImitationConfig, Imitator
 from canter.agents.networks.coordinates import Observation
 from canter.agents.networks.denoisers import Denoiser, ResidualMLP, UNet

@@ -183,20 +183,20 @@ class IQRL(Agent):
             if (norm := self.model_optimiser.minimise(loss)) is not None:
                 metrics["grad_norm"] = norm
             if self.target_encoder is not None:
-                self.target_encoder.follow(cfg.enc_tau)
+                self.target_encoder.soft_update(cfg.enc_tau)
 
         with self.mixed_precision():
             with torch.no_grad():
                 z, next_z = self.policy.encoder(seen[0]), self.policy.encoder(seen[cfg.nstep])
             metrics["critic_loss"] = self.critic_loss(batch, z, next_z)
         self.critic_optimiser.minimise(metrics["critic_loss"])
-        self.target_critics.follow(cfg.tau)
+        self.target_critics.soft_update(cfg.tau)
 
         if schedule["actor_is_due"]:
             with self.mixed_precision():
                 metrics["actor_loss"] = self.actor_loss(z)
             self.actor_optimiser.minimise(metrics["actor_loss"])
-            self.target_actor.follow(cfg.tau)
+            self.target_actor.soft_update(cfg.tau)
         return metrics
 
     def representation_loss(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from canter.agents.graphs import is_recording
+from canter.agents.common.graphs import is_recording
 
 
 class Adam(nn.Module):

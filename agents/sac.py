@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from canter.agents.base import Agent, Batch, Metrics, Policy
+from canter.agents.common.gripper import GripperCritic
 from canter.agents.config import RLConfig
-from canter.agents.gripper import GripperCritic
 from canter.agents.networks.actions import ActionScale
 from canter.agents.networks.mlp import ACTIVATIONS, MLP, NORMS, check_subset, draw_members
 from canter.agents.networks.perception import Features, Inputs
@@ -176,7 +176,7 @@ class SAC(Agent):
         self.critic_optimiser.minimise(reduce(torch.add, metrics.values()))
         if self.cfg.project_weights:
             self.critics.project_()
-        self.targets.follow(self.cfg.tau)
+        self.targets.soft_update(self.cfg.tau)
 
         if schedule["actor_is_due"]:
             with self.mixed_precision():

@@ -16,10 +16,10 @@ import torch
 from common import record, stored
 
 import canter
-from canter.deploy import load_agent
-from canter.evaluation import interval, open_env, play, scores
-from canter.parts import build_agent
-from canter.resume import saved_config
+from canter.deploy.loading import load_agent
+from canter.evaluation.rollouts import interval, open_env, play, scores
+from canter.runs.resume import saved_config
+from canter.training.parts import build_agent
 
 SEED, UNTRAINED_EPISODES = 1000, 50
 EPISODES = {"pusht-state": 200, "pusht-act": 100, "pusht-image": 100}

@@ -120,7 +120,7 @@ def canter_side():
 
     from canter import load_config
     from canter.agents.diffusion import DiffusionConfig
-    from canter.cfgs.settle import settle
+    from canter.cfgs.resolve import resolve
     from canter.utils.devices import reuse_freed_memory
     from canter.utils.spec import Feature
 
@@ -135,7 +135,7 @@ def canter_side():
                 chunk = milliseconds(partial(policy.accelerated(compiled, False), one, False), 1.5)
             results[name] |= {f"chunk_{steps}{suffix}_ms": chunk for steps in ("10_steps", "default")}
 
-    cfg = settle(load_config("recipe=act-aloha", "dataset.path=none", "device=cpu", "compile=false")).agent
+    cfg = resolve(load_config("recipe=act-aloha", "dataset.path=none", "device=cpu", "compile=false")).agent
     resnet18 = ResNetConfig(depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], layer_type="basic")
     cfg.vision.architecture = resnet18.to_json_string()
     features = {"state": Feature((JOINTS,)), "pixels": Feature((IMAGE, IMAGE, 3), "uint8")}

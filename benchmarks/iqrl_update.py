@@ -17,9 +17,9 @@ from common import record
 from trainers import spread
 
 from canter import load_config
-from canter.cfgs.settle import settle
-from canter.parts import Parts
-from canter.ranks import Ranks
+from canter.cfgs.resolve import resolve
+from canter.training.parts import Parts
+from canter.training.ranks import Ranks
 from canter.utils.devices import has_fast_bf16, pick_device
 
 AUTHORS_GFLOP = {"walker-walk": 55, "dog-run": 100}
@@ -36,7 +36,7 @@ def seconds_per_gflop():
 
 
 def updater(cleanup, *overrides):
-    cfg = settle(load_config("agent=iqrl", "device=cpu", *overrides))
+    cfg = resolve(load_config("agent=iqrl", "device=cpu", *overrides))
     cfg.device = cfg.agent.device = pick_device(cfg.device)
     parts = Parts(cfg, Ranks(cfg.device), cleanup)
     for _ in range(1000):

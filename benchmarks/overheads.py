@@ -16,10 +16,10 @@ import trainers
 from common import ROOT, record, stored
 
 import canter
-from canter.cfgs.settle import settle
-from canter.loop import Loop
-from canter.parts import Parts
-from canter.ranks import Ranks
+from canter.cfgs.resolve import resolve
+from canter.training.loop import Loop
+from canter.training.parts import Parts
+from canter.training.ranks import Ranks
 from canter.utils import signals
 
 ROUNDS, DECISIONS = 5, 500
@@ -37,7 +37,7 @@ def stepping():
     for task in ("cartpole-swingup", "walker-walk", "dog-run"):
         settings = ["agent=sac-small", f"env={task}", "device=cpu", "random_episodes=0", "run_dir=unused"]
         with ExitStack() as cleanup, signals.deferred():
-            parts = Parts(settle(canter.load_config(*settings)), Ranks("cpu"), cleanup)
+            parts = Parts(resolve(canter.load_config(*settings)), Ranks("cpu"), cleanup)
             results[task] = rounds = [_one_round(parts, number) for number in range(ROUNDS + 1)][1:]
         for name in ("collect", "evaluate"):
             shares = [times[name] / (1.5 * times["bare"] + 150) for times in rounds]

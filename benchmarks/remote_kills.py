@@ -67,8 +67,8 @@ def note_acknowledgements(path):
 
 def measure(folder, victims, actors, seed):
     """Kill and restart each of `victims` in turn: "learner", or an actor's index."""
-    from canter.checkpoints import load_replays
-    from canter.run import Run
+    from canter.runs.checkpoints import load_replays
+    from canter.runs.run import Run
     from canter.utils.files import read_json
 
     rng, run_dir, log = random.Random(seed), folder / "run", (folder / "output.log").open("ab")

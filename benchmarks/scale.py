@@ -19,8 +19,8 @@ from gymnasium.spaces import Box
 import canter
 from canter.buffers.replay import Replay
 from canter.buffers.windows import Draw
-from canter.checkpoints import Checkpoints, Snapshot
-from canter.loop import Loop
+from canter.runs.checkpoints import Checkpoints, Snapshot
+from canter.training.loop import Loop
 from canter.utils.spec import Feature, Spec, Window
 
 

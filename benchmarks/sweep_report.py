@@ -19,7 +19,7 @@ import yaml
 from common import record
 
 import canter
-from canter.cfgs.settle import settle
+from canter.cfgs.resolve import resolve
 from canter.cluster.sweep import Job, Sweep
 
 METHODS = ("agent=iqrl", "agent=iqrl agent.lr=0.001", "agent=sac", "agent=sac-classic")
@@ -34,7 +34,7 @@ def make(sweep):
     rng, names = np.random.default_rng(0), []
     for method, task in itertools.product(METHODS, TASKS):
         overrides = [*method.split(), f"env={task}"]
-        config = dataclasses.asdict(settle(canter.load_config(*overrides)))
+        config = dataclasses.asdict(resolve(canter.load_config(*overrides)))
         pace = rng.uniform(2e5, 2e6)
         for seed in range(1, 6):
             names.append(str(len(names)))

@@ -11,9 +11,9 @@ if not (Path(__file__).parent / "cfgs").is_dir():
 if TYPE_CHECKING:
     from canter.cfgs.compose import load_config
     from canter.cfgs.registry import register_agent, register_env
-    from canter.deploy import load_policy
-    from canter.run import Run
-    from canter.training import train
+    from canter.deploy.loading import load_policy
+    from canter.runs.run import Run
+    from canter.training.train import train
     from canter.utils.errors import CanterError
 
 __all__ = ["CanterError", "Run", "load_config", "load_policy", "register_agent", "register_env", "train"]
@@ -21,12 +21,12 @@ __all__ = ["CanterError", "Run", "load_config", "load_policy", "register_agent",
 # Loaded on first use, so that `--help` and `canter status` do not wait for torch.
 _MODULES = {
     "CanterError": "utils.errors",
-    "Run": "run",
+    "Run": "runs.run",
     "load_config": "cfgs.compose",
-    "load_policy": "deploy",
+    "load_policy": "deploy.loading",
     "register_agent": "cfgs.registry",
     "register_env": "cfgs.registry",
-    "train": "training",
+    "train": "training.train",
 }
 
 

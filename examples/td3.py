@@ -65,8 +65,8 @@ class TD3(Agent):  # Fujimoto et al., 2018
             self.actor_adam.minimise(
                 -self.critics(torch.cat([now, self.policy.mlp(now).tanh()], 1))[0].mean()
             )
-            self.target_actor.follow(0.01)
-            self.target_critics.follow(0.01)
+            self.target_actor.soft_update(0.01)
+            self.target_critics.soft_update(0.01)
         return {"critic_loss": loss}
 
 

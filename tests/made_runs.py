@@ -7,13 +7,13 @@ import json
 import yaml
 
 import canter
-from canter.cfgs.settle import settle
+from canter.cfgs.resolve import resolve
 from canter.cluster.sweep import store
 
 
 @functools.cache
 def _config(*overrides):
-    return settle(canter.load_config(*overrides, "precision=fp32"))
+    return resolve(canter.load_config(*overrides, "precision=fp32"))
 
 
 def make_run(folder, scores, *overrides, seed=1, state="finished", every=1000, metric="eval/episodic_return"):

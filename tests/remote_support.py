@@ -9,16 +9,16 @@ import numpy as np
 from support import COUNTING, SHORT, TINY
 
 import canter
-from canter.cfgs.settle import settle
+from canter.cfgs.resolve import resolve
 from canter.envs.operators import Command, Operator
 from canter.envs.rollout import Episode, Step
-from canter.parts import Parts
-from canter.ranks import Ranks
 from canter.remote import pieces
 from canter.remote.actor import Actor, Options
 from canter.remote.link import Link
 from canter.remote.protocol import messages
 from canter.remote.settings import own_settings
+from canter.training.parts import Parts
+from canter.training.ranks import Ranks
 
 BASE = [*TINY["sac"], *COUNTING, *SHORT, "learner.listen=0", "num_episodes=1000", "compile=false"]
 A, B = "a" * 16, "b" * 16
@@ -47,7 +47,7 @@ class Rig:
 
     def __init__(self, run_dir, *overrides):
         self.dir, self.cleanup = Path(run_dir), ExitStack()
-        cfg = settle(canter.load_config(*BASE, *overrides, f"run_dir='{run_dir}'"))
+        cfg = resolve(canter.load_config(*BASE, *overrides, f"run_dir='{run_dir}'"))
         self.parts = Parts(cfg, Ranks("cpu"), self.cleanup)
         self.learner, self.experience, self.rows = self.parts.source, self.parts.experience, []
         self.experience.log = self.rows.append

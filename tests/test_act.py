@@ -4,7 +4,7 @@ import torch
 from imitation_toys import toy_agent, toy_batch
 
 from canter.agents.act import ACTConfig
-from canter.agents.controller import Controller
+from canter.agents.common.controller import Controller
 from canter.agents.networks.transformer import Layer
 
 SMALL = {"width": 16, "feedforward": 16, "horizon": 4, "n_action_steps": 2, "posterior_layers": 2}

@@ -16,19 +16,19 @@ from support import REACH, ROOT, start
 
 import canter
 from canter import CanterError
-from canter.cfgs.settle import settle
-from canter.checkpoints import tensor_bytes
+from canter.cfgs.resolve import resolve
 from canter.cli import main
 from canter.envs import operators
 from canter.remote.protocol import messages
 from canter.remote.settings import accept, as_arguments, for_actors, needing_consent, own_settings
+from canter.runs.checkpoints import tensor_bytes
 
 sys.path.append(str(ROOT / "benchmarks"))
 
 
 @pytest.fixture(scope="module")
 def sent():
-    return json.dumps(for_actors(settle(canter.load_config("agent=sac-small", "env=Pendulum-v1"))))
+    return json.dumps(for_actors(resolve(canter.load_config("agent=sac-small", "env=Pendulum-v1"))))
 
 
 def changed(sent, **parts):
@@ -93,7 +93,7 @@ def test_the_suggested_arguments_say_the_same_again(sent):
 
 
 def test_an_actor_reads_the_architecture_of_its_own_trunk():
-    cfg = settle(canter.load_config("agent=rlpd", "env=hil-pick", "agent.vision.trunk=/theirs"))
+    cfg = resolve(canter.load_config("agent=rlpd", "env=hil-pick", "agent.vision.trunk=/theirs"))
     cfg.agent.vision.architecture = '{"model_type": "resnet"}'
     vision = accept(json.dumps(for_actors(cfg)), {"agent.vision.trunk": "/mine"}).agent.vision
     assert (vision.trunk, vision.architecture) == ("/mine", None)

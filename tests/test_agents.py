@@ -13,16 +13,16 @@ from torch.nn import functional as F
 
 from canter import load_config, load_policy
 from canter.agents.base import Batch
-from canter.agents.dormancy import dormant_ratio
+from canter.agents.common.dormancy import dormant_ratio
 from canter.agents.networks.fsq import FSQ
 from canter.agents.networks.mlp import MLP, mish
 from canter.agents.optim import Adam
 from canter.agents.returns import n_step_return
 from canter.buffers.replay import Replay
 from canter.buffers.windows import Draw
-from canter.cfgs.settle import settle
-from canter.checkpoints import load_replays
-from canter.parts import build_agent
+from canter.cfgs.resolve import resolve
+from canter.runs.checkpoints import load_replays
+from canter.training.parts import build_agent
 from canter.utils.spec import Feature, Spec
 
 SPEC = Spec({"state": Feature((3,))}, [0.0, -4.0], [2.0, 4.0])
@@ -31,7 +31,7 @@ PLAIN = ["env=walker-walk", "device=cpu", "precision=fp32", "compile=false", "ag
 
 def make(name, *overrides, spec=SPEC):
     torch.manual_seed(0)
-    return build_agent(settle(load_config(*TINY[name], *PLAIN, *overrides)).agent, spec)
+    return build_agent(resolve(load_config(*TINY[name], *PLAIN, *overrides)).agent, spec)
 
 
 def replay_of(episodes, spec=SPEC):

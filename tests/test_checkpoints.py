@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from test_windows import SPEC, filled, lengths, sample, steps_of
 
 from canter.buffers.replay import Replay
-from canter.checkpoints import Checkpoints, Snapshot
+from canter.runs.checkpoints import Checkpoints, Snapshot
 from canter.utils.errors import CanterError
 from canter.utils.spec import Window
 

@@ -16,13 +16,13 @@ import canter
 from canter import CanterError, load_config
 from canter.cfgs.help import help_text
 from canter.cfgs.registry import AGENTS
-from canter.cfgs.settle import from_dict, settle
+from canter.cfgs.resolve import from_dict, resolve
 from canter.cli import main
-from canter.resume import saved_config
+from canter.runs.resume import saved_config
 
 
 def test_defaults_are_iqrl_on_dog_run():
-    cfg = settle(load_config())
+    cfg = resolve(load_config())
     assert (cfg.agent.name, cfg.env_name, cfg.task_name) == ("iqrl", "dog", "run")
     assert (cfg.agent.nstep, cfg.agent.latent_width, cfg.agent.exploration_noise_num_steps) == (3, 2048, 500)
     assert (cfg.action_repeat, cfg.max_episode_steps, cfg.num_episodes) == (2, 1000, 3000)
@@ -37,7 +37,7 @@ def test_task_settings_belong_to_one_agent_and_yield_to_the_command_line():
 
 def test_sac_small_has_settings_of_its_own_for_the_dog():
     dog, walker = (
-        settle(load_config("agent=sac-small", f"env={env}")).agent for env in ("dog-run", "walker-walk")
+        resolve(load_config("agent=sac-small", f"env={env}")).agent for env in ("dog-run", "walker-walk")
     )
     assert (dog.num_critics, dog.nstep, walker.num_critics, walker.nstep) == (2, 3, 1, 1)
 
@@ -48,7 +48,7 @@ def test_typed_episodes_win_over_a_recipes_steps():
 
 
 def test_top_level_keys_reach_the_agent_and_the_env():
-    cfg = settle(
+    cfg = resolve(
         load_config("compile=true", "action_repeat=4", "env.max_episode_steps=8", "agent.device=cpu")
     )
     assert (cfg.agent.compile, cfg.env.action_repeat, cfg.max_episode_steps, cfg.device) == (
@@ -57,8 +57,8 @@ def test_top_level_keys_reach_the_agent_and_the_env():
         8,
         "cpu",
     )
-    assert settle(load_config("env_name=cup", "task_name=catch")).env.domain == "ball_in_cup"
-    assert settle(cfg) == cfg
+    assert resolve(load_config("env_name=cup", "task_name=catch")).env.domain == "ball_in_cup"
+    assert resolve(cfg) == cfg
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_a_users_text_survives_saving_and_is_never_interpolated(text):
     assert from_dict(json.loads(json.dumps(dataclasses.asdict(cfg)))) == cfg
 
 
-DEFAULTS = settle(load_config())
+DEFAULTS = resolve(load_config())
 
 
 def test_a_notebook_can_train_twice_and_finds_everything_as_it_was(tmp_path, monkeypatch):
@@ -198,10 +198,10 @@ def test_an_override_that_cannot_be_read_says_how_to_write_it(override, message)
 
 def test_an_imitator_has_a_budget_unless_one_is_typed():
     settings = ["agent=act", "env=none", "dataset.path=somewhere"]
-    assert settle(load_config(*settings)).offline_steps == 100_000
-    assert settle(load_config(*settings, "offline_steps=7")).offline_steps == 7
+    assert resolve(load_config(*settings)).offline_steps == 100_000
+    assert resolve(load_config(*settings, "offline_steps=7")).offline_steps == 7
     with pytest.raises(CanterError, match="nothing to do"):
-        settle(load_config(*settings, "offline_steps=0"))
+        resolve(load_config(*settings, "offline_steps=0"))
 
 
 RECIPE = "# @package _global_\ndefaults:\n  - override /agent: sac\nagent:\n  lr: 2e-3  # déjà vu\n"

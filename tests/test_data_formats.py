@@ -17,7 +17,7 @@ from support import train
 
 from canter.buffers.formats.tfrecord import index_records, read_example
 from canter.cfgs.compose import load_config
-from canter.cfgs.settle import settle
+from canter.cfgs.resolve import resolve
 from canter.utils.errors import CanterError
 
 MAKERS = {
@@ -61,7 +61,7 @@ def texts(dataset):
 def preset(name):
     return {
         key: value
-        for key, value in vars(settle(load_config(f"dataset={name}")).dataset).items()
+        for key, value in vars(resolve(load_config(f"dataset={name}")).dataset).items()
         if key != "path"
     }
 

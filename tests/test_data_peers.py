@@ -13,7 +13,7 @@ from test_data_writing import SPEC, steps_of
 
 from canter.buffers.formats import lerobot_writer
 from canter.commands.data import main
-from canter.recording import Recorder
+from canter.evaluation.recording import Recorder
 
 
 def peer(variable):

@@ -13,11 +13,11 @@ from PIL import Image
 from canter.buffers.episode import replay_episodes
 from canter.buffers.formats import lerobot_writer
 from canter.buffers.replay import Replay
-from canter.checkpoints import load_replays
 from canter.cli import main as command
 from canter.commands.data import main
 from canter.envs.rollout import Episode, Step
-from canter.recording import Recorder
+from canter.evaluation.recording import Recorder
+from canter.runs.checkpoints import load_replays
 from canter.utils.errors import CanterError
 from canter.utils.spec import Feature, Spec, Window
 

@@ -13,7 +13,7 @@ from support import REACH, SHORT, TINY, train
 
 from canter import CanterError, load_policy
 from canter.cli import main
-from canter.deploy import load_agent
+from canter.deploy.loading import load_agent
 from canter.envs.base import gather
 from canter.utils.devices import has_compiler
 

@@ -11,14 +11,14 @@ from support import COUNTING, REACH, SHORT, TINY, train
 from torchrl.envs import check_env_specs
 
 from canter import CanterError, Run, load_config
-from canter.cfgs.settle import settle
-from canter.checkpoints import load_replays
+from canter.cfgs.resolve import resolve
 from canter.envs import dmc
 from canter.envs.base import gather
 from canter.envs.dmc import TASKS
 from canter.envs.env import Env
 from canter.envs.rendering import without_opengl
 from canter.envs.rollout import rollout
+from canter.runs.checkpoints import load_replays
 
 
 class Constant:
@@ -35,7 +35,7 @@ class Constant:
 
 
 def make(*overrides, count=1, pixels=False):
-    return Env(settle(load_config(*overrides)).env, count, pixels)
+    return Env(resolve(load_config(*overrides)).env, count, pixels)
 
 
 def states(env, seeds):
@@ -76,7 +76,7 @@ def test_an_episode_depends_on_its_seed_alone(name):
 
 def test_a_preloaded_simulator_serves_one_slot_and_plays_the_same_episodes():
     expected = states(make("env=walker-walk", "max_episode_steps=6"), [1, 2])
-    cfg = settle(load_config("env=walker-walk", "max_episode_steps=6")).env
+    cfg = resolve(load_config("env=walker-walk", "max_episode_steps=6")).env
     cfg.preload()
     loading = dmc._preloaded["walker-walk"]
     env = Env(cfg, count=2)

@@ -13,8 +13,8 @@ from test_resume import learning
 
 from canter import load_policy
 from canter.agents.sac import SAC
+from canter.deploy.export import export
 from canter.envs.base import gather
-from canter.export import export
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

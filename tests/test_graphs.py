@@ -9,9 +9,9 @@ from test_agents import make, windows
 
 from canter import load_config
 from canter.agents.optim import Adam
-from canter.cfgs.settle import settle
-from canter.parts import Parts
-from canter.ranks import Ranks
+from canter.cfgs.resolve import resolve
+from canter.training.parts import Parts
+from canter.training.ranks import Ranks
 from canter.utils.devices import has_compiler
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -97,8 +97,8 @@ def test_a_recorded_policy_follows_its_weights_and_draws_new_noise(options, capl
     ],
 )
 def test_auto_takes_bf16_where_it_is_faster(monkeypatch, settings, units, precision):
-    monkeypatch.setattr("canter.parts.has_fast_bf16", lambda device: units)
-    cfg = settle(load_config(*settings.split(), "env=walker-walk", "device=cpu", "run_dir=unused"))
+    monkeypatch.setattr("canter.training.parts.has_fast_bf16", lambda device: units)
+    cfg = resolve(load_config(*settings.split(), "env=walker-walk", "device=cpu", "run_dir=unused"))
     with ExitStack() as cleanup:
         assert Parts(cfg, Ranks("cpu"), cleanup).agent.cfg.precision == precision
 

@@ -14,9 +14,9 @@ from support import assert_same_weights, train, weights
 from canter import CanterError, load_config, load_policy
 from canter.agents.base import Agent
 from canter.agents.networks import pretrained
-from canter.cfgs.settle import settle
-from canter.deploy import load_agent
-from canter.parts import build_agent
+from canter.cfgs.resolve import resolve
+from canter.deploy.loading import load_agent
+from canter.training.parts import build_agent
 from canter.utils.spec import Feature, Spec
 
 LEARN = [
@@ -192,7 +192,7 @@ def test_the_default_environment_is_never_used_by_accident(tmp_path):
     ],
 )
 def test_each_recipe_updates_and_acts(recipe):
-    cfg = settle(load_config(f"recipe={recipe}", "dataset.path=data", "device=cpu")).agent
+    cfg = resolve(load_config(f"recipe={recipe}", "dataset.path=data", "device=cpu")).agent
     if cfg.vision.trunk != "small":
         cfg.vision.trunk = str(made(toys.image_model))
     if cfg.kind == "diffusion":

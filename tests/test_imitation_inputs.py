@@ -14,7 +14,7 @@ from imitation_toys import toy_agent, toy_batch
 from test_envs import Constant, make
 
 from canter.agents.act import ACTConfig
-from canter.agents.controller import Controller
+from canter.agents.common.controller import Controller
 from canter.agents.diffusion import DiffusionConfig
 from canter.agents.networks.pretrained import encode_texts, fetch_pretrained
 from canter.agents.networks.vision import Keypoints, Vision, VisionConfig, jitter_colour, random_crop
@@ -22,7 +22,7 @@ from canter.buffers.dataset import open_dataset
 from canter.buffers.dataset_config import DatasetConfig
 from canter.buffers.replay import Replay
 from canter.envs.rollout import rollout
-from canter.recording import Recorder
+from canter.evaluation.recording import Recorder
 
 PLANAR = {
     "obs_types": ["state", "goal.state"],

@@ -14,12 +14,12 @@ from toys import Counting
 from canter import CanterError
 from canter.buffers.dataset import open_dataset
 from canter.buffers.dataset_config import DatasetConfig
-from canter.checkpoints import load_replays
 from canter.cli import main
 from canter.envs.env import Env
 from canter.envs.gym import CustomConfig
 from canter.envs.hil import HilPickConfig
 from canter.envs.operators import Command, Operator, operate
+from canter.runs.checkpoints import load_replays
 
 
 class Denying(Counting):

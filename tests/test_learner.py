@@ -15,12 +15,12 @@ from support import REACH, TINY, train
 from canter import CanterError
 from canter.agents.base import Batch
 from canter.agents.returns import n_step_return
-from canter.checkpoints import load_replays
 from canter.cli import main
 from canter.remote import inbox as inbox_module
 from canter.remote import learner as learner_module
 from canter.remote.link import Absent
 from canter.remote.protocol import messages
+from canter.runs.checkpoints import load_replays
 
 
 @pytest.fixture

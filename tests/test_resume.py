@@ -11,8 +11,8 @@ import safetensors.torch
 from support import COUNTING, REACH, SHORT, TINY, assert_same_weights, start, train, weights
 
 from canter import CanterError, Run
-from canter.checkpoints import load_replays
-from canter.folder import RunFolder
+from canter.runs.checkpoints import load_replays
+from canter.runs.folder import RunFolder
 from canter.utils.signals import Interrupted, deferred, received
 
 CARTPOLE = ["env=cartpole-swingup", "max_episode_steps=40"]
@@ -28,7 +28,9 @@ def learning(run):
 @pytest.fixture(params=["in turn", "deciding early"])
 def either_order(request, monkeypatch):
     """The CPU's order of acting and learning, and the GPU's."""
-    monkeypatch.setattr("canter.collector.decides_early", lambda agent: request.param == "deciding early")
+    monkeypatch.setattr(
+        "canter.training.collector.decides_early", lambda agent: request.param == "deciding early"
+    )
 
 
 def state(run_dir):
@@ -107,7 +109,7 @@ def test_sigkill_at_random_moments_changes_nothing(tmp_path, agent):
 def test_an_action_that_was_decided_early_survives_a_stop(tmp_path, monkeypatch):
     settings = [*TINY["sac"], *CARTPOLE, *SHORT, "agent.frame_stack=3", "agent.actor_update_freq=1"]
     in_turn = train(tmp_path / "in turn", *settings, "num_steps=200")
-    monkeypatch.setattr("canter.collector.decides_early", lambda agent: True)
+    monkeypatch.setattr("canter.training.collector.decides_early", lambda agent: True)
     whole = train(tmp_path / "whole", *settings, "num_steps=200")
     for steps in (80, 82, 110, 120, 200):
         train(tmp_path / "parts", *settings, "resume=true", f"num_steps={steps}")

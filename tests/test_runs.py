@@ -18,9 +18,9 @@ import yaml
 from support import COUNTING, REACH, SHORT, TINY, assert_same_weights, train
 
 from canter import CanterError, Run, load_policy
-from canter.checkpoints import load_replays
 from canter.cli import main
-from canter.evaluation import interval
+from canter.evaluation.rollouts import interval
+from canter.runs.checkpoints import load_replays
 from canter.utils import signals
 
 

@@ -6,7 +6,7 @@ import pytest
 from made_runs import make_run
 
 from canter.cli import main
-from canter.folder import RunFolder
+from canter.runs.folder import RunFolder
 
 
 def test_a_run_is_running_only_while_something_holds_its_folder(tmp_path, capsys):

@@ -129,7 +129,7 @@ def test_optuna_looks_for_the_highest_score():
 
 def test_hydras_own_launcher_gives_each_job_its_own_wandb_run():
     Path("break-a").write_text("30")
-    with mock.patch("canter.journal.WandB") as wandb, pytest.raises(RuntimeError, match="the toy broke"):
+    with mock.patch("canter.logs.logger.WandB") as wandb, pytest.raises(RuntimeError, match="the toy broke"):
         sweep(*STEERED, "+env.kwargs.role=a,b", "hydra/launcher=basic", "use_wandb=true")
     assert states() == ["failed", "finished"]
     assert len({call.args[2] for call in wandb.call_args_list}) == 2

@@ -7,7 +7,7 @@ from matplotlib.image import imread
 from support import assert_same_weights, train
 
 from canter.agents.act import ACTConfig
-from canter.validation import plot_actions, scores
+from canter.evaluation.validation import plot_actions, scores
 
 
 def test_held_out_scores_choose_the_best_checkpoint_and_leave_training_alone(tmp_path):

@@ -54,7 +54,7 @@ class Inputs(nn.Module):
         return inputs
 
 
-class Camera(nn.Module):
+class CameraEncoder(nn.Module):
     """A trunk unless it is frozen, then Linear, LayerNorm and tanh, as in DrQ (Kostrikov et al., 2020).
 
     A pretrained trunk's wide maps are first pooled by learnt spatial kernels, as in HIL-SERL (Luo et al., 2024).
@@ -97,7 +97,7 @@ class Features(nn.Module):
     def __init__(self, cfg: RLConfig, spec: Spec, inputs: Inputs) -> None:
         super().__init__()
         self.keys = inputs.cameras
-        self.cameras = nn.ModuleList(Camera(cfg, spec.observations[key], inputs) for key in self.keys)
+        self.cameras = nn.ModuleList(CameraEncoder(cfg, spec.observations[key], inputs) for key in self.keys)
         numbers = sum(spec.observations[key].size for key in inputs.vectors)
         self.width = inputs.history * numbers + len(self.keys) * cfg.camera_features
 

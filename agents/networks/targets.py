@@ -21,6 +21,6 @@ class Target(nn.Module):
         return self.copy(*args, **kwargs)
 
     @torch.no_grad()
-    def follow(self, tau: float) -> None:
+    def soft_update(self, tau: float) -> None:
         if self._own:
             torch._foreach_lerp_(self._own, self._source, tau)

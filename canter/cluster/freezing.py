@@ -13,8 +13,8 @@ from typing import Any
 
 import canter
 from canter.cluster.sweep import Sweep
-from canter.folder import git_commit
-from canter.trackers import SOURCE_PACKAGES
+from canter.logs.trackers import SOURCE_PACKAGES
+from canter.runs.folder import git_commit
 from canter.utils.errors import CanterError
 
 COPIED = (".py", ".yaml", ".yml", ".xml")

@@ -16,15 +16,15 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from canter.buffers.dataset_config import is_hub_id
 from canter.cfgs.compose import note_overrides
-from canter.cfgs.settle import changed_env, collects, settle
+from canter.cfgs.resolve import changed_env, collects, resolve
 from canter.cfgs.train import TrainConfig
 from canter.cluster import launching, slurm
 from canter.cluster.config import LocalConfig, SlurmConfig
 from canter.cluster.freezing import UserCode, freeze_canter, locate
 from canter.cluster.status import varied
 from canter.cluster.sweep import Job, Sweep
-from canter.folder import check_unused
-from canter.trackers import check_installed
+from canter.logs.trackers import check_installed
+from canter.runs.folder import check_unused
 from canter.utils.errors import CanterError, unknown
 
 
@@ -89,7 +89,7 @@ class Planner:
                 del composed["hydra"]
             composed.run_dir = str(job.dir)
             note_overrides(composed, overrides)
-            cfg = settle(composed)
+            cfg = resolve(composed)
             self._check(cfg)
             check_unused(job.dir)
         except CanterError as error:

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from canter.run import FORMAT_VERSION, Run, check_version
+from canter.runs.run import FORMAT_VERSION, Run, check_version
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json, write_json
 

@@ -17,8 +17,8 @@ def work(job: Job) -> None:
         sys.path[:] = [copy if Path(entry).resolve() == Path(folder) else entry for entry in sys.path]
         sys.path.append(copy)
 
-    from canter.cfgs.settle import from_dict
-    from canter.training import train
+    from canter.cfgs.resolve import from_dict
+    from canter.training.train import train
 
     for source in job.plan["config"]["plugins"]:
         import_source(source, "plugins")

@@ -52,9 +52,9 @@ def _config(args: argparse.Namespace, settings: list[str]) -> DatasetConfig:
     cfg = DatasetConfig()
     if settings:
         from canter.cfgs.compose import load_config
-        from canter.cfgs.settle import settle
+        from canter.cfgs.resolve import resolve
 
-        cfg = settle(load_config(*settings)).dataset
+        cfg = resolve(load_config(*settings)).dataset
     cfg.path = args.path
     if args.episodes is not None:
         cfg.episodes = args.episodes.split(",")
@@ -65,7 +65,7 @@ def _config(args: argparse.Namespace, settings: list[str]) -> DatasetConfig:
 
 def _info(args: argparse.Namespace, cfg: DatasetConfig) -> None:
     from canter.buffers.dataset import Dataset
-    from canter.dataset_report import describe, save_sheet, summarise
+    from canter.commands.data_info import describe, save_sheet, summarise
 
     # Unless a split is asked for, the whole file is described.
     whole = cfg.split is None and cfg.valid_split is None and not cfg.valid_fraction
@@ -103,7 +103,7 @@ def _convert(args: argparse.Namespace, cfg: DatasetConfig) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from canter.checkpoints import load_replays
+    from canter.runs.checkpoints import load_replays
 
     check_empty(args.out)
     run = Path(args.path).resolve()

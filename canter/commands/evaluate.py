@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from canter.run import Run
+from canter.runs.run import Run
 from canter.utils.errors import CanterError
 
 
@@ -41,11 +41,11 @@ def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
     run = Run(options.run)
     number = run.checkpoint(options.checkpoint).name
 
-    from canter.deploy import load_agent
+    from canter.deploy.loading import load_agent
     from canter.envs.rollout import Step
-    from canter.evaluation import interval, open_env, play, scores
-    from canter.resume import saved_config
-    from canter.videos import Camera
+    from canter.evaluation.rollouts import interval, open_env, play, scores
+    from canter.logs.videos import VideoRecorder
+    from canter.runs.resume import saved_config
 
     cfg = saved_config(run)
     if cfg.env.simulator == "none":
@@ -55,15 +55,15 @@ def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
         env = cleanup.enter_context(closing(open_env(cfg, cfg.env, agent, options.episodes)))
         watchers: list[Callable[[Step], None]] = []
         if options.record:
-            from canter.recording import Recorder
+            from canter.evaluation.recording import Recorder
 
             watchers.append(
                 cleanup.enter_context(closing(Recorder(options.record, env.task_spec, cfg.env.label))).add
             )
         if options.video:
-            camera = cleanup.enter_context(closing(Camera(options.video)))
-            camera.start("eval", int(number) if number.isdecimal() else 0, env)
-            watchers.append(lambda step: camera.follow("eval", step))
+            videos = cleanup.enter_context(closing(VideoRecorder(options.video)))
+            videos.start("eval", int(number) if number.isdecimal() else 0, env)
+            watchers.append(lambda step: videos.film("eval", step))
         seeds = range(options.seed, options.seed + options.episodes)
         measures = scores(play(agent, env, seeds, cfg.eval_stop_on_success, watchers))
     return {

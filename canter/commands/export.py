@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from canter.run import Run
+from canter.runs.run import Run
 
 
 def main(arguments: list[str]) -> None:
@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> None:
     run = Run(options.run)
     number = run.checkpoint(options.checkpoint).name
 
-    from canter.export import PROGRAM, export
+    from canter.deploy.export import PROGRAM, export
 
     out = export(run, options.out, number)
     print(f"Exported checkpoint {number}. Load it with canter.load_policy({str(out)!r}),")

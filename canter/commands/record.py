@@ -46,14 +46,14 @@ def main(arguments: list[str]) -> None:
         raise CanterError("--episodes must be at least 1, and --hz between 0.01 and 10000.")
 
     from canter.cfgs.compose import load_config
-    from canter.cfgs.settle import settle
-    from canter.collector import episode_seed
+    from canter.cfgs.resolve import resolve
     from canter.envs.env import Env
     from canter.envs.operators import operate
     from canter.envs.rollout import rollout
-    from canter.recording import Recorder
+    from canter.evaluation.recording import Recorder
+    from canter.training.collector import episode_seed
 
-    cfg = settle(load_config(*options.settings))
+    cfg = resolve(load_config(*options.settings))
     if cfg.operator is None:
         raise CanterError("Set operator to keyboard, gamepad, scripted or file.py:Class.")
     with signals.deferred(), closing(Env(cfg.env, pixels=options.pixels)) as env:

@@ -55,17 +55,17 @@ def _is_override(argument: str) -> bool:
 def job(composed: DictConfig) -> float | None:
     """One run. Returns its score, which Hydra's sweepers optimise."""
     from canter.cfgs.compose import note_overrides
-    from canter.cfgs.settle import settle
+    from canter.cfgs.resolve import resolve
 
     launch = HydraConfig.get()
     note_overrides(composed, launch.overrides.task)
     if launch.mode == RunMode.MULTIRUN or (composed.run_dir is None and launch.run.dir != "."):
         composed.run_dir = launch.runtime.output_dir
-    cfg = settle(composed, launch.runtime.cwd)
+    cfg = resolve(composed, launch.runtime.cwd)
     if not cfg.resume:  # or the saved config decides the environment
         cfg.env.preload()
 
-    from canter.training import train  # after the checks, which should not wait for TorchRL to load
+    from canter.training.train import train  # after the checks, which should not wait for TorchRL to load
 
     # Only before a sweep's first run, or an earlier run's garbage would stay for good.
     if gc.get_threshold() != GC_THRESHOLD:

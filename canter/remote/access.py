@@ -8,7 +8,7 @@ import secrets
 from datetime import datetime
 from pathlib import Path
 
-from canter.run import FORMAT_VERSION, check_version
+from canter.runs.run import FORMAT_VERSION, check_version
 from canter.utils.errors import CanterError, require
 from canter.utils.files import read_json, write_atomic
 

@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from canter.agents.controller import Controller, Observation
-from canter.collector import episode_seed
+from canter.agents.common.controller import Controller, Observation
 from canter.envs.env import Env
 from canter.envs.operators import operate
 from canter.envs.rollout import rollout
-from canter.parts import build_agent
 from canter.remote.courier import Courier
 from canter.remote.link import Absent, Link
 from canter.remote.protocol import messages
 from canter.remote.settings import Robot, accept
 from canter.remote.spool import Spool
+from canter.training.collector import episode_seed
+from canter.training.parts import build_agent
 from canter.utils.devices import pick_device
 from canter.utils.errors import CanterError
 from canter.utils.spec import Spec

@@ -4,12 +4,12 @@ import logging
 import time
 from typing import Any
 
-from canter.checkpoints import tensor_bytes
-from canter.experience import Experience, Source
 from canter.remote import pieces
 from canter.remote.inbox import Entry, Inbox
 from canter.remote.protocol import messages
 from canter.remote.server import Server
+from canter.runs.checkpoints import tensor_bytes
+from canter.training.experience import Experience, ExperienceSource
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ PATIENCE_SECONDS = 10  # for the rest of an actor's episode, while others have s
 FAREWELL_SECONDS = 5
 
 
-class Learner(Source):
+class Learner(ExperienceSource):
     """Moves pieces from the inbox to the buffers, one actor's episode at a time, and publishes weights."""
 
     def __init__(self, experience: Experience, server: Server) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import torch
 
-from canter.cfgs.settle import from_dict
+from canter.cfgs.resolve import from_dict
 from canter.cfgs.train import TrainConfig
 from canter.remote.settings import as_arguments, for_actors, needing_consent
 from canter.utils import signals

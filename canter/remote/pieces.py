@@ -13,7 +13,7 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from canter.envs.rollout import Episode, Step
-from canter.run import FORMAT_VERSION
+from canter.runs.run import FORMAT_VERSION
 from canter.utils.errors import CanterError
 from canter.utils.spec import Feature, Spec
 

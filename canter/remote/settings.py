@@ -12,7 +12,7 @@ import numpy as np
 import yaml
 
 from canter.cfgs.registry import AGENTS, ENVS
-from canter.cfgs.settle import from_dict
+from canter.cfgs.resolve import from_dict
 from canter.cfgs.train import TrainConfig
 from canter.remote.pieces import Refused
 from canter.remote.protocol import MAX_MESSAGE_BYTES

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from pandas import DataFrame
 
-from canter.plots import Picture, label_counter, styled
+from canter.logs.plots import Picture, label_counter, styled
 from canter.reports.results import SUCCESS, Results
 from canter.reports.tables import marks, metric_name
 

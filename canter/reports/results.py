@@ -10,7 +10,7 @@ from pandas import DataFrame, concat
 from canter.cluster.sweep import find_jobs
 from canter.reports.grouping import Entry, entries, group, varying
 from canter.reports.statistics import iqm_interval, mean_interval
-from canter.run import BEST_BY
+from canter.runs.run import BEST_BY
 from canter.utils.errors import CanterError, unknown
 
 RETURN, SUCCESS = "eval/episodic_return", "eval/episodic_success"

@@ -4,9 +4,9 @@ from typing import Any
 
 from canter.cfgs.compose import load_config
 from canter.cfgs.registry import AGENTS, ENVS, SHARED_WITH_AGENT
-from canter.cfgs.settle import from_dict, settle
+from canter.cfgs.resolve import from_dict, resolve
 from canter.cfgs.train import TrainConfig
-from canter.run import Run
+from canter.runs.run import Run
 from canter.utils.errors import CanterError
 from canter.utils.imports import import_source
 from canter.utils.options import check_options, walk
@@ -63,7 +63,7 @@ def check_can_start(asked: TrainConfig) -> None:
 
 def _requests(asked: TrainConfig) -> dict[str, Any]:
     """What the user set, as opposed to what the defaults filled in."""
-    defaults, values = _values(settle(load_config())), _values(asked)
+    defaults, values = _values(resolve(load_config())), _values(asked)
     typed = {*asked.typed_keys, *(f"agent.{key}" for key in SHARED_WITH_AGENT if key in asked.typed_keys)}
     typed |= {"agent.name"} if "agent" in typed else set()
     typed |= {"env.name", "env.task"} if "env" in typed else set()

@@ -12,7 +12,7 @@ from canter.utils.video import VideoFile
 log = logging.getLogger(__name__)
 
 
-class Camera:
+class VideoRecorder:
     """Writes `<folder>/<kind>-<update>.mp4`. Where nothing can be drawn it says so once, and films nothing."""
 
     def __init__(self, folder: Path, keep: int | None = None) -> None:
@@ -27,7 +27,7 @@ class Camera:
             path = self.folder / f"{kind}-{update:09d}.mp4"
             self._films[kind] = VideoFile(path, env.task_spec.fps or 30), env
 
-    def follow(self, kind: str, step: Step) -> None:
+    def film(self, kind: str, step: Step) -> None:
         if kind not in self._films or step.episode.slot != 0:
             return
         video, env = self._films[kind]

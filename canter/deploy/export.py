@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from canter.agents.base import Agent
-from canter.checkpoints import POLICY, tensor_bytes
-from canter.deploy import DESCRIPTION, load_agent, optional_keys
-from canter.run import FORMAT_VERSION, Run
+from canter.deploy.loading import DESCRIPTION, load_agent, optional_keys
+from canter.runs.checkpoints import POLICY, tensor_bytes
+from canter.runs.run import FORMAT_VERSION, Run
 from canter.utils.errors import CanterError
 from canter.utils.files import write_atomic, write_json
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from canter.agents.base import Batch
 from canter.buffers.windows import Buffer, Draw
-from canter.ranks import Ranks
+from canter.training.ranks import Ranks
 from canter.utils.signals import SIGNALS
 from canter.utils.spec import Window
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from canter.agents.base import Agent
 from canter.buffers.replay import Replay
-from canter.cfgs.settle import collects
+from canter.cfgs.resolve import collects
 from canter.cfgs.train import TrainConfig
 from canter.envs.rollout import Step
 
@@ -120,7 +120,7 @@ class Experience:
         self.in_episode, self._in_intervention = state
 
 
-class Source:
+class ExperienceSource:
     """Where new experience comes from. This base is nowhere, as in an offline run."""
 
     def __init__(self, experience: Experience) -> None:

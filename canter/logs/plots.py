@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from canter.run import Run
+from canter.runs.run import Run
 
 # Panel title: {metric: legend label}. Panels whose metrics a run lacks are left out.
 PANELS = {

@@ -10,20 +10,20 @@ import psutil
 import torch
 
 from canter.agents.base import Batch
-from canter.agents.dormancy import dormant_ratio
+from canter.agents.common.dormancy import dormant_ratio
 from canter.agents.imitation import Imitator
 from canter.envs.env import IN_SIMULATOR
-from canter.evaluation import own_randomness
-from canter.journal import Journal
-from canter.parts import Parts
-from canter.state import TrainingState
+from canter.evaluation.rollouts import own_randomness
+from canter.logs.logger import Logger
+from canter.runs.state import TrainingState
+from canter.training.parts import Parts
 from canter.utils import signals
 
 
 class Loop:
-    def __init__(self, parts: Parts, state: TrainingState, journal: Journal | None) -> None:
-        """Only rank 0 has a journal."""
-        self.parts, self.state, self.journal = parts, state, journal
+    def __init__(self, parts: Parts, state: TrainingState, logger: Logger | None) -> None:
+        """Only rank 0 has a logger."""
+        self.parts, self.state, self.logger = parts, state, logger
         self.cfg, self.agent, self.progress = parts.cfg, parts.agent, parts.progress
         self._saved_at = time.monotonic()
         self._seconds = dict.fromkeys(("update", "data", "collect"), 0.0)
@@ -126,9 +126,9 @@ class Loop:
         self.log(row | self.parts.source.metrics())
 
     def log(self, row: dict[str, float]) -> None:
-        if self.journal is not None:
-            self.journal.write(row)
-            self.journal.show(*self.parts.completion)
+        if self.logger is not None:
+            self.logger.write(row)
+            self.logger.show(*self.parts.completion)
 
     def _can_evaluate(self) -> bool:
         """A real robot has to finish its training episode first."""
@@ -141,7 +141,7 @@ class Loop:
         stopped = 0
         try:
             with signals.interruptible():
-                row = self._measure(self.journal) if self.journal is not None else {}
+                row = self._measure(self.logger) if self.logger is not None else {}
         except signals.Interrupted as stop:
             stopped = stop.signal
         if stopped := self.parts.ranks.highest(stopped)[0]:  # the other ranks wait here
@@ -152,16 +152,16 @@ class Loop:
         self.state.note_scores(row)
         self.save()
 
-    def _measure(self, journal: Journal) -> dict[str, float]:
+    def _measure(self, logger: Logger) -> dict[str, float]:
         cfg, agent, parts, update = self.cfg, self.agent, self.parts, self.progress.update
         row: dict[str, float] = {}
         if update >= cfg.eval_after_updates or parts.is_spent:
             row |= parts.evaluator(update)
         with own_randomness(cfg.eval_seed, agent.device), torch.no_grad():
             if isinstance(agent, Imitator):
-                from canter.validation import validate  # matplotlib would delay the first step
+                from canter.evaluation.validation import validate  # matplotlib would delay the first step
 
-                row |= validate(parts, journal)
+                row |= validate(parts, logger)
             if len(parts.batches.buffer):
                 batch = Batch.of(parts.batches[update].to(agent.device))
                 row |= {f"train/{name}": value for name, value in agent.diagnose(batch).items()}
@@ -170,5 +170,5 @@ class Loop:
         return row
 
     def save(self) -> None:
-        self.state.save(self.journal)
+        self.state.save(self.logger)
         self._saved_at = time.monotonic()

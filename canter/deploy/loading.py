@@ -8,16 +8,16 @@ import numpy as np
 import torch
 
 from canter.agents.base import Agent
-from canter.agents.controller import Controller
+from canter.agents.common.controller import Controller
 from canter.agents.imitation import ChunkPolicy
 from canter.cfgs.registry import AGENTS
-from canter.cfgs.settle import from_dict
-from canter.checkpoints import POLICY, load_tensors
+from canter.cfgs.resolve import from_dict
 from canter.envs.base import gather
-from canter.parts import build_agent
-from canter.resume import saved_config
-from canter.run import Run, check_version
-from canter.state import load_weights
+from canter.runs.checkpoints import POLICY, load_tensors
+from canter.runs.resume import saved_config
+from canter.runs.run import Run, check_version
+from canter.runs.state import load_weights
+from canter.training.parts import build_agent
 from canter.utils.devices import pick_device, randomness_kept
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json

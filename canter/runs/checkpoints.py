@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from canter.buffers.replay import Replay, row_bytes
-from canter.run import FORMAT_VERSION, Run, check_version
+from canter.runs.run import FORMAT_VERSION, Run, check_version
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json, sync_folder, write_atomic, write_json
 

@@ -99,7 +99,7 @@ class Run:
         return sorted((self.dir / "videos").glob("*.mp4"), key=lambda path: path.stem.rpartition("-")[2])
 
     def plot(self) -> "Figure":
-        from canter.plots import plot_run
+        from canter.logs.plots import plot_run
 
         return plot_run(self)
 

@@ -9,24 +9,24 @@ import torch
 
 from canter.agents.base import Agent
 from canter.agents.config import AgentConfig, RLConfig
-from canter.batches import Batches
 from canter.buffers.dataset import Dataset, open_dataset
 from canter.buffers.mix import Mix
 from canter.buffers.replay import row_bytes
 from canter.buffers.windows import Buffer
-from canter.cfgs.settle import collects
+from canter.cfgs.resolve import collects
 from canter.cfgs.train import TrainConfig
-from canter.collector import Collector
 from canter.envs.env import Env
 from canter.envs.operators import operate
-from canter.evaluation import Evaluator
-from canter.experience import Budget, Experience, Progress, Source
-from canter.matching import check_match
-from canter.ranks import Ranks
+from canter.evaluation.rollouts import Evaluator
+from canter.logs.videos import VideoRecorder
+from canter.training.batches import Batches
+from canter.training.collector import Collector
+from canter.training.experience import Budget, Experience, ExperienceSource, Progress
+from canter.training.matching import check_match
+from canter.training.ranks import Ranks
 from canter.utils.devices import has_compiler, has_fast_bf16, memory_limit, reuse_freed_memory
 from canter.utils.errors import CanterError
 from canter.utils.spec import Spec
-from canter.videos import Camera
 
 if TYPE_CHECKING:
     from canter.remote.server import Server
@@ -69,8 +69,8 @@ class Parts:
 
         self.experience = Experience(cfg, self.agent, self.progress, expected_rows=int(1.05 * decisions) + 2)
         self.batches = Batches(self._buffer(), self.agent.window, cfg.agent.batch_size, cfg.seed, ranks)
-        self.camera = Camera(Path(str(cfg.run_dir), "videos"), cfg.keep_videos)
-        self.source = Source(self.experience)
+        self.videos = VideoRecorder(Path(str(cfg.run_dir), "videos"), cfg.keep_videos)
+        self.source = ExperienceSource(self.experience)
         if server is not None:
             from canter.remote.learner import Learner
 
@@ -78,9 +78,9 @@ class Parts:
         elif self.env is not None and collects(cfg):
             if cfg.operator is not None:
                 operate(self.env, cfg.operator)
-            self.source = Collector(self.experience, self.env, self.camera)
-        self.evaluator = Evaluator(cfg, self.agent, self.camera, self.env if cfg.env.real else None)
-        for part in (self.camera, self.source, self.evaluator):
+            self.source = Collector(self.experience, self.env, self.videos)
+        self.evaluator = Evaluator(cfg, self.agent, self.videos, self.env if cfg.env.real else None)
+        for part in (self.videos, self.source, self.evaluator):
             cleanup.callback(part.close)
 
     @property

@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from canter.ranks import Ranks
+from canter.training.ranks import Ranks
 from canter.utils.errors import CanterError
 
 
@@ -20,7 +20,7 @@ class Averages:
         for name, value in metrics.items():
             self._pending[name].append(value)
 
-    def settle(self, update: int) -> None:
+    def fetch(self, update: int) -> None:
         """Fetch what is pending, and stop the run if any of it is not finite."""
         for name, values in self._pending.items():
             total = self.ranks.mean(torch.stack(values).cpu().double().sum()).item()
@@ -35,6 +35,6 @@ class Averages:
 
     def take(self, update: int) -> dict[str, float]:
         """The means since the last call."""
-        self.settle(update)
+        self.fetch(update)
         totals, self.totals = self.totals, {}
         return {f"train/{name}": total / count for name, (total, count) in totals.items()}

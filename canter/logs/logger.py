@@ -15,8 +15,8 @@ import colorlog
 from tqdm import tqdm
 
 from canter.cfgs.train import TrainConfig
-from canter.experience import Progress
-from canter.trackers import TensorBoard, Tracker, WandB
+from canter.logs.trackers import TensorBoard, Tracker, WandB
+from canter.training.experience import Progress
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class _AboveBar(logging.StreamHandler):
 @contextmanager
 def messages() -> Iterator[Callable[[Path], None]]:
     """Show canter's messages in colour. Yields a function that also puts them all in a folder's train.log."""
-    logger = logging.getLogger("canter")
+    root = logging.getLogger("canter")
     console, held = _AboveBar(sys.stdout), MemoryHandler(capacity=1)  # which keeps all until it has a target
     console.setFormatter(
         colorlog.ColoredFormatter("%(log_color)s%(asctime)s%(reset)s %(message)s", "%X", stream=sys.stdout)
@@ -47,18 +47,18 @@ def messages() -> Iterator[Callable[[Path], None]]:
         held.setTarget(file)
         held.flush()
 
-    before = logger.level, logger.propagate, logger.handlers
-    logger.propagate, logger.handlers = False, [*logger.handlers, console, held]
-    logger.setLevel(logging.INFO)
+    before = root.level, root.propagate, root.handlers
+    root.propagate, root.handlers = False, [*root.handlers, console, held]
+    root.setLevel(logging.INFO)
     with ExitStack() as files:
         try:
             yield keep_in
         finally:
-            level, logger.propagate, logger.handlers = before
-            logger.setLevel(level)
+            level, root.propagate, root.handlers = before
+            root.setLevel(level)
 
 
-class Journal:
+class Logger:
     def __init__(self, cfg: TrainConfig, folder: Path, run_id: str, progress: Progress, size: int) -> None:
         """Rows past the first `size` bytes are from after the checkpoint, and will be made again."""
         self.progress, self.verbose = progress, cfg.verbose

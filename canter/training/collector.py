@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from canter.agents.base import Agent
-from canter.agents.controller import Controller, Observation
+from canter.agents.common.controller import Controller, Observation
 from canter.envs.env import Env
 from canter.envs.rollout import Step, rollout
-from canter.experience import Experience, Source
+from canter.logs.videos import VideoRecorder
+from canter.training.experience import Experience, ExperienceSource
 from canter.utils.devices import randomness_kept
-from canter.videos import Camera
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +31,20 @@ def decides_early(agent: Agent) -> bool:
     return agent.device.type == "cuda" and agent.cfg.update_every == "step"
 
 
-class Collector(Source, Controller):
+class Collector(ExperienceSource, Controller):
     """Takes one step whenever the loop is idle.
 
     Simulators cannot be saved in general. So a checkpoint keeps the actions of the unfinished episode, and
     resuming plays them again from that episode's seed.
     """
 
-    def __init__(self, experience: Experience, env: Env, camera: Camera) -> None:
-        Source.__init__(self, experience)
+    def __init__(self, experience: Experience, env: Env, videos: VideoRecorder) -> None:
+        ExperienceSource.__init__(self, experience)
         agent, fast = experience.agent, not env.cfg.real  # compiling would stall a robot within an episode
         Controller.__init__(
             self, agent, True, fast and agent.cfg.compile is True, fast and agent.cfg.captures
         )
-        self.env, self.camera = env, camera
+        self.env, self.videos = env, videos
         self._taken: list[np.ndarray] = []
         self._to_repeat: deque[np.ndarray] = deque()
         self._decides_early = decides_early(agent)
@@ -85,12 +85,12 @@ class Collector(Source, Controller):
             and self._filmed_after != progress.evaluated
         ):
             self._filmed_after = progress.evaluated
-            self.camera.start("train", progress.update, self.env)
+            self.videos.start("train", progress.update, self.env)
         # If the simulator fails, a resumed run must draw the action's noise again.
         with nullcontext() if self._decided else randomness_kept(self.device, unless_successful=True):
             step = next(self._steps)
         self.experience.add(step)
-        self.camera.follow("train", step)
+        self.videos.film("train", step)
         self._decided = None
         if self._decides_early and not (step.done or self.experience.acts_uniformly):
             self._decided = cache(self.decide([0], [step.next_observation or {}]))

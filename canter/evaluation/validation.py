@@ -10,13 +10,13 @@ import torch
 from matplotlib.figure import Figure
 
 from canter.agents.base import Agent, Batch
-from canter.agents.controller import Controller
+from canter.agents.common.controller import Controller
 from canter.agents.imitation import Imitator
 from canter.agents.networks.noise import alone
 from canter.buffers.episode import Episode
 from canter.buffers.windows import Buffer, Draw
-from canter.journal import Journal
-from canter.parts import Parts
+from canter.logs.logger import Logger
+from canter.training.parts import Parts
 from canter.utils.files import write_atomic
 from canter.utils.spec import GOAL
 
@@ -24,7 +24,7 @@ ROWS = 64  # windows that are scored at a time
 PLOTTED_STEPS, PLOTTED_ACTIONS, PICTURED_ROWS = 300, 16, 6
 
 
-def validate(parts: Parts, journal: Journal) -> dict[str, float]:
+def validate(parts: Parts, logger: Logger) -> dict[str, float]:
     """Call without gradients, and with a random state of its own."""
     cfg, agent, dataset, update = parts.cfg, parts.agent, parts.dataset, parts.progress.update
     assert isinstance(agent, Imitator) and dataset is not None
@@ -32,11 +32,11 @@ def validate(parts: Parts, journal: Journal) -> dict[str, float]:
     with alone():
         if not (folder / "batch.png").exists():
             batch = Batch.of(parts.batches[update].to(agent.device))
-            journal.media("train/batch", _save(picture_batch(agent, batch), folder / "batch.png"))
+            logger.media("train/batch", _save(picture_batch(agent, batch), folder / "batch.png"))
         if dataset.valid is None:
             return {}
         figure = plot_actions(agent, next(dataset.episodes("valid")))
-        journal.media("valid/actions", _save(figure, folder / f"actions-{update:09d}.png"))
+        logger.media("valid/actions", _save(figure, folder / f"actions-{update:09d}.png"))
         for old in sorted(folder.glob("actions-*.png"))[: -cfg.keep_videos]:
             old.unlink()
         torch.manual_seed(cfg.eval_seed)  # the same noise at every evaluation

@@ -27,8 +27,8 @@ SHARED_WITH_ENV = {
 }
 
 
-def settle(composed: DictConfig | TrainConfig, cwd: str = ".") -> TrainConfig:
-    """A checked copy of `composed`, with relative paths pinned to `cwd`. Settling twice changes nothing."""
+def resolve(composed: DictConfig | TrainConfig, cwd: str = ".") -> TrainConfig:
+    """A checked copy of `composed`, with relative paths pinned to `cwd`. Resolving twice changes nothing."""
     if isinstance(composed, TrainConfig):
         data: Any = dataclasses.asdict(composed)
     else:

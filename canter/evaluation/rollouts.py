@@ -9,15 +9,15 @@ import numpy as np
 import torch
 
 from canter.agents.base import Agent
-from canter.agents.controller import Controller
-from canter.cfgs.settle import changed_env
+from canter.agents.common.controller import Controller
+from canter.cfgs.resolve import changed_env
 from canter.cfgs.train import TrainConfig
 from canter.envs.base import EnvConfig
 from canter.envs.env import Env
 from canter.envs.rollout import Episode, Step, rollout
-from canter.matching import check_match
+from canter.logs.videos import VideoRecorder
+from canter.training.matching import check_match
 from canter.utils.devices import generators, randomness_kept
-from canter.videos import Camera
 
 
 @contextmanager
@@ -78,8 +78,8 @@ def open_env(cfg: TrainConfig, env: EnvConfig, agent: Agent, episodes: int) -> E
 class Evaluator:
     """The evaluations during a run. Their environments open on first use, so that training starts sooner."""
 
-    def __init__(self, cfg: TrainConfig, agent: Agent, camera: Camera, robot: Env | None) -> None:
-        self.cfg, self.agent, self.camera = cfg, agent, camera
+    def __init__(self, cfg: TrainConfig, agent: Agent, videos: VideoRecorder, robot: Env | None) -> None:
+        self.cfg, self.agent, self.videos = cfg, agent, videos
         self.configs = {f"eval_{name}": changed_env(cfg, changes) for name, changes in cfg.eval_envs.items()}
         self.configs = {"eval": cfg.env, **self.configs}
         if cfg.env.simulator == "none" or not cfg.num_eval_episodes or (cfg.env.real and robot is None):
@@ -98,9 +98,9 @@ class Evaluator:
                 self._envs[name] = self._robot or open_env(cfg, env_cfg, self.agent, cfg.num_eval_episodes)
             env, start = self._envs[name], time.perf_counter()
             if cfg.capture_eval_video:
-                self.camera.start(name, update, env)
+                self.videos.start(name, update, env)
             seeds = range(cfg.eval_seed, cfg.eval_seed + cfg.num_eval_episodes)
-            watchers = [lambda step, name=name: self.camera.follow(name, step)]
+            watchers = [lambda step, name=name: self.videos.film(name, step)]
             episodes = play(self.agent, env, seeds, cfg.eval_stop_on_success, watchers)
             row |= {f"{name}/{measure}": float(values.mean()) for measure, values in scores(episodes).items()}
             row[f"time/{name}_s"] = time.perf_counter() - start

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from canter.agents.base import Agent
 from canter.agents.optim import Adam
-from canter.averages import Averages
-from canter.checkpoints import POLICY, STATE, TRAINING, Checkpoints, Snapshot, load_tensors
-from canter.folder import RunFolder
-from canter.journal import Journal
-from canter.parts import Parts
-from canter.run import BEST_BY, Run
+from canter.logs.averages import Averages
+from canter.logs.logger import Logger
+from canter.runs.checkpoints import POLICY, STATE, TRAINING, Checkpoints, Snapshot, load_tensors
+from canter.runs.folder import RunFolder
+from canter.runs.run import BEST_BY, Run
+from canter.training.parts import Parts
 from canter.utils.devices import generators
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json
@@ -43,7 +43,7 @@ class TrainingState:
 
     def check_finite(self) -> None:
         update = self.parts.progress.update
-        self.averages.settle(update)
+        self.averages.fetch(update)
         for name, tensor in self.parts.agent.state_dict().items():
             if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
                 raise CanterError(
@@ -51,15 +51,15 @@ class TrainingState:
                     "checkpoint is kept. Try a lower learning rate, or precision=fp32."
                 )
 
-    def save(self, journal: Journal | None) -> None:
+    def save(self, logger: Logger | None) -> None:
         self.check_finite()
-        if self.folder is None or journal is None:
+        if self.folder is None or logger is None:
             return
         parts, agent = self.parts, self.parts.agent
         training = {key: value for key, value in agent.state_dict().items() if not key.startswith("policy.")}
         training |= {f"random.{kind}": each.get_state() for kind, each in generators(agent.device).items()}
         state = {
-            "metrics_size": journal.sync(),
+            "metrics_size": logger.sync(),
             "progress": dataclasses.asdict(parts.progress),
             "agent": agent.counters,
             "experience": parts.experience.state(),

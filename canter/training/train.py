@@ -13,17 +13,17 @@ import torch
 from omegaconf import DictConfig
 
 from canter.agents.networks.pretrained import fetch_pretrained
-from canter.cfgs.settle import check_plan, collects, fill_budget, settle
+from canter.cfgs.resolve import check_plan, collects, fill_budget, resolve
 from canter.cfgs.train import TrainConfig
-from canter.folder import RunFolder, check_unused, new_run_dir
-from canter.journal import Journal, messages
-from canter.loop import Loop
-from canter.parts import Parts
-from canter.ranks import Ranks
-from canter.resume import check_can_start, resumed_config
-from canter.run import Run
-from canter.state import TrainingState, start_from
-from canter.trackers import check_installed
+from canter.logs.logger import Logger, messages
+from canter.logs.trackers import check_installed
+from canter.runs.folder import RunFolder, check_unused, new_run_dir
+from canter.runs.resume import check_can_start, resumed_config
+from canter.runs.run import Run
+from canter.runs.state import TrainingState, start_from
+from canter.training.loop import Loop
+from canter.training.parts import Parts
+from canter.training.ranks import Ranks
 from canter.utils import signals
 from canter.utils.devices import pick_device
 from canter.utils.errors import CanterError
@@ -36,7 +36,7 @@ MAX_AUTO_THREADS = 8  # more only slow down networks of this size
 
 def train(config: DictConfig | TrainConfig) -> Run:
     """Train as `config` says, or resume. After a signal it saves and raises `Interrupted`, a KeyboardInterrupt."""
-    cfg = settle(config)
+    cfg = resolve(config)
     with signals.deferred(), ExitStack() as cleanup:
         ranks = Ranks(pick_device(cfg.device))
         if ranks.is_main:
@@ -146,15 +146,15 @@ def _summarise(parts: Parts, notes: list[str]) -> None:
 
 def _run_and_record(parts: Parts, state: TrainingState, folder: RunFolder) -> None:
     """Run the loop, and leave the folder saying how it ended."""
-    journal = Journal(parts.cfg, folder.dir, folder.status["id"], parts.progress, state.metrics_size)
-    loop = Loop(parts, state, journal)
+    logger = Logger(parts.cfg, folder.dir, folder.status["id"], parts.progress, state.metrics_size)
+    loop = Loop(parts, state, logger)
     parts.experience.log = loop.log
-    parts.camera.on_video = lambda kind, path: journal.media(f"{kind}/video", path)
+    parts.videos.on_video = lambda kind, path: logger.media(f"{kind}/video", path)
     again = f"To continue: canter train {shlex.quote(f'run_dir={_quoted(folder.dir)}')} resume=true"
     try:
         loop.run()
         folder.update(state="finished", progress=parts.completion._asdict())
-        _draw_curves(folder.dir, journal)
+        _draw_curves(folder.dir, logger)
     except KeyboardInterrupt as stop:
         folder.update(state="interrupted", error=str(stop) or "stopped without a last checkpoint")
         log.warning(f"The run was {folder.status['error']}. {again}")
@@ -171,7 +171,7 @@ def _run_and_record(parts: Parts, state: TrainingState, folder: RunFolder) -> No
             raise CanterError(f"{error}. The last checkpoint is kept. {again}") from error
         raise
     finally:
-        journal.close(failed=folder.status["state"] == "failed")
+        logger.close(failed=folder.status["state"] == "failed")
     if not parts.progress.update:
         log.warning("The warm-up took the whole budget, so nothing was learnt. Lower random_episodes.")
     log.info(f"curves   {folder.dir / 'curves.png'}")
@@ -187,8 +187,8 @@ def _quoted(path: Path) -> str:
     return f'"{path}"' if "," in str(path) else str(path)
 
 
-def _draw_curves(run_dir: Path, journal: Journal) -> None:
+def _draw_curves(run_dir: Path, logger: Logger) -> None:
     image = io.BytesIO()
     Run(run_dir).plot().savefig(image, format="png")
     write_atomic(run_dir / "curves.png", image.getvalue())
-    journal.media("curves", run_dir / "curves.png")
+    logger.media("curves", run_dir / "curves.png")

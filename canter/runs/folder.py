@@ -16,7 +16,7 @@ import yaml
 
 import canter
 from canter.cfgs.train import TrainConfig
-from canter.run import FORMAT_VERSION, Run
+from canter.runs.run import FORMAT_VERSION, Run
 from canter.utils.errors import CanterError
 from canter.utils.files import write_atomic, write_json
 from canter.utils.spec import Spec

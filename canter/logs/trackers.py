@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import canter
-from canter.cfgs.settle import collects
+from canter.cfgs.resolve import collects
 from canter.cfgs.train import TrainConfig
 from canter.utils.errors import require
 

@@ -1,0 +1,1 @@
+"""Loading and exporting a trained policy."""

@@ -1,0 +1,1 @@
+"""Scoring a policy in an environment, or on held-out demonstrations."""

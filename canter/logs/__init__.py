@@ -1,0 +1,1 @@
+"""The logger, W&B and TensorBoard, videos and plots."""

@@ -1,0 +1,1 @@
+"""Setting a run up, its loop, collecting, batches and ranks."""
