@@ -33,11 +33,9 @@ types: install
 docs: install
 	$(BIN)/python -c "from canter.cfgs.help import reference_page; print(reference_page(), end='')" > docs/configuration.md
 
-# About 45 minutes, on cores that do nothing else.
+# About 25 minutes, on cores that do nothing else.
 bench: install .venv-peers/installed .venv-lerobot/installed
 	$(BIN)/python benchmarks/sac_loop.py .venv-peers/bin/python
-	$(BIN)/python benchmarks/sac_scores.py .venv-peers/bin/python
-	$(BIN)/python benchmarks/draw.py
 	$(BIN)/python benchmarks/iqrl_update.py walker-walk
 	$(BIN)/python benchmarks/iqrl_update.py dog-run
 	$(BIN)/python benchmarks/overheads.py
