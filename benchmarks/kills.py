@@ -22,7 +22,8 @@ from common import record
 import canter
 import canter.training
 from canter.cli import main as command
-from canter.runs.checkpoints import POLICY, TRAINING, load_tensors
+from canter.runs.checkpoints import POLICY, TRAINING
+from canter.runs.weights import load_tensors
 
 SHARED = ["env=cartpole-swingup", "max_episode_steps=40", "agent.batch_size=16", "agent.logging_freq=7"]
 SHARED += ["num_eval_episodes=1", "device=cpu", "threads=1", "compile=false"]

@@ -67,7 +67,7 @@ def note_acknowledgements(path):
 
 def measure(folder, victims, actors, seed):
     """Kill and restart each of `victims` in turn: "learner", or an actor's index."""
-    from canter.runs.checkpoints import load_replays
+    from canter.runs.replays import load_replays
     from canter.runs.run import Run
     from canter.utils.files import read_json
 

@@ -23,6 +23,7 @@ class TrainConfig:
     # The run
     run_dir: str | None = option(None, "The run folder; null is a new one under output/.", path=True)
     resume: bool = option(False, "Continue the run in `run_dir` from its newest checkpoint.")
+    trust: bool = option(False, "Let a run from someone else import the code that it names.")
     checkpoint: str | None = option(None, "Start a new run from a run's or checkpoint's weights.", path=True)
     seed: int = option(42, "Seeds the networks, the sampling and the training episodes.", ge=0, lt=2**63)
     debug: bool = option(False, "Shrink the run, to go through every stage in seconds.")

@@ -21,7 +21,7 @@ from canter.cli import main
 from canter.envs import operators
 from canter.remote.protocol import messages
 from canter.remote.settings import accept, as_arguments, for_actors, needing_consent, own_settings
-from canter.runs.checkpoints import tensor_bytes
+from canter.runs.weights import tensor_bytes
 
 sys.path.append(str(ROOT / "benchmarks"))
 

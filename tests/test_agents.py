@@ -21,7 +21,7 @@ from canter.agents.returns import n_step_return
 from canter.buffers.replay import Replay
 from canter.buffers.windows import Draw
 from canter.cfgs.resolve import resolve
-from canter.runs.checkpoints import load_replays
+from canter.runs.replays import load_replays
 from canter.training.parts import build_agent
 from canter.utils.spec import Feature, Spec
 

@@ -17,7 +17,7 @@ from canter.cli import main as command
 from canter.commands.data import main
 from canter.envs.rollout import Episode, Step
 from canter.evaluation.recording import Recorder
-from canter.runs.checkpoints import load_replays
+from canter.runs.replays import load_replays
 from canter.utils.errors import CanterError
 from canter.utils.spec import Feature, Spec, Window
 

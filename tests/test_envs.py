@@ -18,7 +18,7 @@ from canter.envs.dmc import TASKS
 from canter.envs.env import Env
 from canter.envs.rendering import without_opengl
 from canter.envs.rollout import rollout
-from canter.runs.checkpoints import load_replays
+from canter.runs.replays import load_replays
 
 
 class Constant:

@@ -19,7 +19,7 @@ from canter.envs.env import Env
 from canter.envs.gym import CustomConfig
 from canter.envs.hil import HilPickConfig
 from canter.envs.operators import Command, Operator, operate
-from canter.runs.checkpoints import load_replays
+from canter.runs.replays import load_replays
 
 
 class Denying(Counting):

@@ -20,7 +20,7 @@ from canter.remote import inbox as inbox_module
 from canter.remote import learner as learner_module
 from canter.remote.link import Absent
 from canter.remote.protocol import messages
-from canter.runs.checkpoints import load_replays
+from canter.runs.replays import load_replays
 
 
 @pytest.fixture

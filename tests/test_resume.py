@@ -11,8 +11,8 @@ import safetensors.torch
 from support import COUNTING, REACH, SHORT, TINY, assert_same_weights, start, train, weights
 
 from canter import CanterError, Run
-from canter.runs.checkpoints import load_replays
 from canter.runs.folder import RunFolder
+from canter.runs.replays import load_replays
 from canter.utils.signals import Interrupted, deferred, received
 
 CARTPOLE = ["env=cartpole-swingup", "max_episode_steps=40"]

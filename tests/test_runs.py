@@ -20,7 +20,7 @@ from support import COUNTING, REACH, SHORT, TINY, assert_same_weights, train
 from canter import CanterError, Run, load_policy
 from canter.cli import main
 from canter.evaluation.rollouts import interval
-from canter.runs.checkpoints import load_replays
+from canter.runs.replays import load_replays
 from canter.utils import signals
 
 

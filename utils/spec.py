@@ -39,6 +39,8 @@ class Spec:
     stats: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     instructions: list[str] = field(default_factory=list)
     fps: float | None = None  # decisions per second
+    # {"action" or a vector's key: the name of each of its numbers}, where they have names. See `utils.names`.
+    names: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def action_dim(self) -> int:
@@ -55,6 +57,10 @@ class Spec:
                 raise unknown("observation in agent.obs_types", name, self.observations)
             chosen.update(found)
         return replace(self, observations=chosen)
+
+    def names_of(self, key: str) -> list[str]:
+        """Empty where the numbers have no names. A goal has those of what it shows."""
+        return self.names.get(key) or self.names.get(key.removeprefix(GOAL), [])
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Spec":

@@ -103,7 +103,7 @@ def _convert(args: argparse.Namespace, cfg: DatasetConfig) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from canter.runs.checkpoints import load_replays
+    from canter.runs.replays import load_replays
 
     check_empty(args.out)
     run = Path(args.path).resolve()

@@ -3,8 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, closing, redirect_stdout
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -42,35 +41,14 @@ def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
     number = run.checkpoint(options.checkpoint).name
 
     from canter.deploy.loading import load_agent
-    from canter.envs.rollout import Step
-    from canter.evaluation.rollouts import interval, open_env, play, scores
-    from canter.logs.videos import VideoRecorder
+    from canter.evaluation.scoring import score
     from canter.runs.resume import saved_config
 
     cfg = saved_config(run)
     if cfg.env.simulator == "none":
         raise CanterError(f"{run.dir} was trained with env=none, so it has no environment to be scored in.")
     agent = load_agent(run, number, options.device)
-    with ExitStack() as cleanup:
-        env = cleanup.enter_context(closing(open_env(cfg, cfg.env, agent, options.episodes)))
-        watchers: list[Callable[[Step], None]] = []
-        if options.record:
-            from canter.evaluation.recording import Recorder
-
-            watchers.append(
-                cleanup.enter_context(closing(Recorder(options.record, env.task_spec, cfg.env.label))).add
-            )
-        if options.video:
-            videos = cleanup.enter_context(closing(VideoRecorder(options.video)))
-            videos.start("eval", int(number) if number.isdecimal() else 0, env)
-            watchers.append(lambda step: videos.film("eval", step))
-        seeds = range(options.seed, options.seed + options.episodes)
-        measures = scores(play(agent, env, seeds, cfg.eval_stop_on_success, watchers))
-    return {
-        "episodic_success": None,
-        **{name: values.mean() for name, values in measures.items()},
-        "intervals": {name: interval(name, values) for name, values in measures.items()},
-        "checkpoint": number,
-        "episodes": options.episodes,
-        "seed": options.seed,
-    }
+    seeds = range(options.seed, options.seed + options.episodes)
+    update = int(number) if number.isdecimal() else 0
+    scores = score(cfg, agent, seeds, options.record, options.video, update)
+    return {**scores, "checkpoint": number, "episodes": options.episodes, "seed": options.seed}

@@ -9,8 +9,9 @@ import torch
 
 from canter.agents.base import Agent
 from canter.deploy.loading import DESCRIPTION, load_agent, optional_keys
-from canter.runs.checkpoints import POLICY, tensor_bytes
+from canter.runs.checkpoints import POLICY
 from canter.runs.run import FORMAT_VERSION, Run
+from canter.runs.weights import tensor_bytes
 from canter.utils.errors import CanterError
 from canter.utils.files import write_atomic, write_json
 

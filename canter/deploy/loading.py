@@ -13,10 +13,10 @@ from canter.agents.imitation import ChunkPolicy
 from canter.cfgs.registry import AGENTS
 from canter.cfgs.resolve import from_dict
 from canter.envs.base import gather
-from canter.runs.checkpoints import POLICY, load_tensors
+from canter.runs.checkpoints import POLICY
 from canter.runs.resume import saved_config
 from canter.runs.run import Run, check_version
-from canter.runs.state import load_weights
+from canter.runs.weights import load_tensors, load_weights
 from canter.training.parts import build_agent
 from canter.utils.devices import pick_device, randomness_kept
 from canter.utils.errors import CanterError

@@ -8,7 +8,7 @@ from canter.remote import pieces
 from canter.remote.inbox import Entry, Inbox
 from canter.remote.protocol import messages
 from canter.remote.server import Server
-from canter.runs.checkpoints import tensor_bytes
+from canter.runs.weights import tensor_bytes
 from canter.training.experience import Experience, ExperienceSource
 
 log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from canter.envs.rollout import Episode, Step
-from canter.runs.run import FORMAT_VERSION
 from canter.utils.errors import CanterError
 from canter.utils.spec import Feature, Spec
 
+PIECE_VERSION = 1
 MAX_STEPS = 1000
 ENDS = ("", "terminated", "truncated", "diverged")
 _COLUMNS = {"reward": "float32", "intervened": "bool", "env_steps": "int32"}
@@ -52,7 +52,7 @@ def encode(steps: Sequence[Step], spec: Spec, actor: str, number: int, weights: 
     success = None if episode.success is None else bool(episode.success)
     totals = episode.steps, float(episode.episodic_return), success, episode.interventions
     header = Header(actor, number, len(steps), int(tensors["env_steps"].sum()), weights, end, *totals)
-    metadata = {"format_version": str(FORMAT_VERSION), "header": json.dumps(dataclasses.asdict(header))}
+    metadata = {"format_version": str(PIECE_VERSION), "header": json.dumps(dataclasses.asdict(header))}
     return safetensors.numpy.save(tensors, metadata)
 
 
@@ -61,8 +61,8 @@ def read_header(piece: bytes) -> Header:
     try:
         metadata = json.loads(piece[8 : 8 + min(size, 2**16)])["__metadata__"]
         version = metadata["format_version"]
-        if version != str(FORMAT_VERSION):
-            raise Refused(f"The steps have format version {version!r:.20}, not {FORMAT_VERSION}.")
+        if version != str(PIECE_VERSION):
+            raise Refused(f"The steps have format version {version!r:.20}, not {PIECE_VERSION}.")
         header = Header(**json.loads(metadata["header"]))
     except (ValueError, KeyError, TypeError, RecursionError):
         raise Refused("The steps are cut off, or not safetensors with canter's header.") from None

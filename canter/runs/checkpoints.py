@@ -15,11 +15,12 @@ from typing import Any
 
 import safetensors.numpy
 import safetensors.torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from canter.buffers.replay import Replay, row_bytes
-from canter.runs.run import FORMAT_VERSION, Run, check_version
+from canter.buffers.replay import Replay
+from canter.runs.run import FORMAT_VERSION, check_version
+from canter.runs.segments import load_rows, save_new_rows
+from canter.runs.weights import tensor_bytes
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json, sync_folder, write_atomic, write_json
 
@@ -27,8 +28,6 @@ log = logging.getLogger(__name__)
 
 POLICY, TRAINING, STATE = "policy.safetensors", "training.safetensors", "state.json"
 RESUMABLE = 2
-SEGMENT_BYTES = 2**27  # bounds the memory that saving or loading replay takes
-_METADATA = {"format_version": str(FORMAT_VERSION)}
 
 
 @dataclass
@@ -42,7 +41,7 @@ class Snapshot:
 class Checkpoints:
     def __init__(self, run_dir: Path) -> None:
         self.run_dir, self.dir = run_dir, run_dir / "checkpoints"
-        self._segments: dict[str, list[dict[str, Any]]] = {}  # of each replay buffer, as last saved or loaded
+        self.segments: dict[str, list[dict[str, Any]]] = {}  # of each replay buffer, as last saved or loaded
 
     def numbers(self) -> list[int]:
         return sorted(int(path.name) for path in self.dir.glob("*") if path.name.isdecimal())
@@ -51,7 +50,10 @@ class Checkpoints:
         staging, folder = self.dir / ".saving", self.dir / str(number)
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)
-        segments = {name: self._save_new_rows(name, replay) for name, replay in replays.items()}
+        segments = {
+            name: save_new_rows(self.run_dir, name, replay, self.segments.get(name, []))
+            for name, replay in replays.items()
+        }
         files = {
             name: _write(staging / name, tensor_bytes(tensors))
             for name, tensors in ((POLICY, snapshot.policy), (TRAINING, snapshot.training))
@@ -64,24 +66,9 @@ class Checkpoints:
             folder.rename(self.dir / f".{number}.replaced")
         staging.rename(folder)
         sync_folder(self.dir)
-        self._segments = segments
+        self.segments = segments
         self.tidy()
         self.link(number, snapshot.links)
-
-    def _save_new_rows(self, name: str, replay: Replay) -> list[dict[str, Any]]:
-        segments = [segment for segment in self._segments.get(name, []) if segment["stop"] > replay.oldest]
-        if replay.written == (segments[-1]["stop"] if segments else 0):
-            return segments
-        # The newest row of the last save may have had its action filled in since, so it is saved again.
-        first = segments[-1]["stop"] - 1 if segments else replay.oldest
-        size = max(SEGMENT_BYTES // row_bytes(replay.spec), 1)
-        (self.run_dir / "replay").mkdir(exist_ok=True)
-        for start in range(first, replay.written, size):
-            stop = min(start + size, replay.written)
-            file = f"replay/{name}-{start}-{stop}.safetensors"
-            crc = _write(self.run_dir / file, safetensors.numpy.save(replay.rows(start, stop), _METADATA))
-            segments.append({"file": file, "start": start, "stop": stop, "crc32": crc})
-        return segments
 
     def link(self, last: int, links: Mapping[str, int]) -> None:
         for name, number in {"last": last, **links}.items():
@@ -138,7 +125,7 @@ class Checkpoints:
                 continue
             if problems:
                 log.warning(f"The newest checkpoint is damaged: {problems[0]}. Falling back to {number}.")
-            self._segments = contents["replay"]
+            self.segments = contents["replay"]
             return number, Snapshot(policy, training, contents["state"], contents["links"])
         if problems:
             raise CanterError(
@@ -149,8 +136,7 @@ class Checkpoints:
 
     def fill(self, name: str, replay: Replay) -> None:
         """Load the rows of the checkpoint that `newest` returned."""
-        for segment in self._segments[name]:
-            replay.restore(segment["start"], safetensors.numpy.load_file(self.run_dir / segment["file"]))
+        load_rows(self.run_dir, replay, self.segments[name])
 
     def set_aside_after(self, number: int) -> None:
         """Move damaged checkpoints out of the way of the ones that the resumed run will save."""
@@ -170,30 +156,6 @@ class Checkpoints:
         if _crc(contents) != crc:
             raise _Damaged(f"{path} does not match its checksum")
         return contents
-
-
-def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
-    return safetensors.torch.save({key: value.contiguous() for key, value in tensors.items()}, _METADATA)
-
-
-def load_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            check_version((file.metadata() or {}).get("format_version"), path)
-        return safetensors.torch.load(path.read_bytes())
-    except (OSError, SafetensorError) as error:
-        raise CanterError(f"Cannot read the weights in {path}: {error}") from None
-
-
-def load_replays(run_dir: str | Path) -> dict[str, Replay]:
-    """The replay buffers of a run's newest checkpoint, by name."""
-    run = Run(run_dir)
-    checkpoints = Checkpoints(run.dir)
-    checkpoints.newest()
-    replays = {name: Replay(run.spec, run.config["buffer_size"]) for name in checkpoints._segments}
-    for name, replay in replays.items():
-        checkpoints.fill(name, replay)
-    return replays
 
 
 class _Damaged(Exception):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # The metrics that have a best checkpoint of their own, and whether more is better. `best`, and a run's
 # score, go by the first of them that the run has.
@@ -28,9 +28,9 @@ BEST_BY = {
 
 
 def check_version(version: Any, path: Path) -> None:
-    if str(version) != str(FORMAT_VERSION):
+    if str(version) not in map(str, range(1, FORMAT_VERSION + 1)):
         raise CanterError(
-            f"{path} has format version {version}; this canter reads {FORMAT_VERSION}. Upgrade it."
+            f"{path} has format version {version}; this canter reads up to {FORMAT_VERSION}. Upgrade it."
         )
 
 

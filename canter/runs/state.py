@@ -3,19 +3,15 @@
 import dataclasses
 from pathlib import Path
 
-from torch import Tensor, nn
-
-from canter.agents.base import Agent
-from canter.agents.optim import Adam
 from canter.logs.averages import Averages
 from canter.logs.logger import Logger
-from canter.runs.checkpoints import POLICY, STATE, TRAINING, Checkpoints, Snapshot, load_tensors
+from canter.runs.checkpoints import Checkpoints, Snapshot
 from canter.runs.folder import RunFolder
-from canter.runs.run import BEST_BY, Run
+from canter.runs.run import BEST_BY
+from canter.runs.weights import load_weights
 from canter.training.parts import Parts
 from canter.utils.devices import generators
 from canter.utils.errors import CanterError
-from canter.utils.files import read_json
 
 
 class TrainingState:
@@ -111,32 +107,3 @@ class TrainingState:
             self.checkpoints.set_aside_after(number)
             self.checkpoints.link(number, self.links)
         return True
-
-
-def load_weights(module: nn.Module, weights: dict[str, Tensor], source: Path) -> None:
-    """Load all of `module`'s state; a missing, extra or misshapen tensor is an error."""
-    try:
-        module.load_state_dict(weights)
-    except RuntimeError as error:
-        first_problem = str(error).splitlines()[1].strip()[:300]
-        raise CanterError(f"The weights in {source} do not fit this agent and env. {first_problem}") from None
-
-
-def start_from(agent: Agent, checkpoint: str) -> None:
-    """Take over the networks of a run, a checkpoint or a policy file. Optimisers and replay start afresh."""
-    path = Path(checkpoint)
-    if not path.exists():
-        raise CanterError(f"checkpoint={path} does not exist.")
-    folder = Run(path).checkpoint("last") if (path / "config.yaml").exists() else path
-    load_weights(agent.policy, load_tensors(path if path.is_file() else folder / POLICY), folder)
-    if not (folder / TRAINING).is_file():
-        agent.adopt_policy()
-        return
-    fresh = ("random.", *(f"{name}." for name, module in agent.named_modules() if isinstance(module, Adam)))
-    saved = {
-        key: value for key, value in load_tensors(folder / TRAINING).items() if not key.startswith(fresh)
-    }
-    own = {key: value for key, value in agent.state_dict().items() if key.startswith(("policy.", *fresh))}
-    load_weights(agent, saved | own, folder)
-    # Such as the reward's scale, in whose units the critics have learnt.
-    agent.counters.update(read_json(folder / STATE)["state"]["agent"], updates=0)

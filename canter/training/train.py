@@ -17,10 +17,11 @@ from canter.cfgs.resolve import check_plan, collects, fill_budget, resolve
 from canter.cfgs.train import TrainConfig
 from canter.logs.logger import Logger, messages
 from canter.logs.trackers import check_installed
+from canter.runs.finetuning import start_from
 from canter.runs.folder import RunFolder, check_unused, new_run_dir
 from canter.runs.resume import check_can_start, resumed_config
 from canter.runs.run import Run
-from canter.runs.state import TrainingState, start_from
+from canter.runs.state import TrainingState
 from canter.training.loop import Loop
 from canter.training.parts import Parts
 from canter.training.ranks import Ranks

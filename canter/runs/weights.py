@@ -1,0 +1,35 @@
+"""Weights as safetensors files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from canter.runs.run import FORMAT_VERSION, check_version
+from canter.utils.errors import CanterError
+
+METADATA = {"format_version": str(FORMAT_VERSION)}
+
+
+def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
+    return safetensors.torch.save({key: value.contiguous() for key, value in tensors.items()}, METADATA)
+
+
+def load_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            check_version((file.metadata() or {}).get("format_version"), path)
+        return safetensors.torch.load(path.read_bytes())
+    except (OSError, SafetensorError) as error:
+        raise CanterError(f"Cannot read the weights in {path}: {error}") from None
+
+
+def load_weights(module: nn.Module, weights: dict[str, Tensor], source: Path) -> None:
+    """Load all of `module`'s state; a missing, extra or misshapen tensor is an error."""
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        first_problem = str(error).splitlines()[1].strip()[:300]
+        raise CanterError(f"The weights in {source} do not fit this agent and env. {first_problem}") from None
