@@ -30,5 +30,6 @@ def private_caches():
     with tempfile.TemporaryDirectory() as folder:
         for name in ("XDG_CACHE_HOME", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
             os.environ[name] = folder
+        os.environ["XDG_CONFIG_HOME"] = f"{folder}/config"
         os.environ.setdefault("MPLCONFIGDIR", str(Path.home() / ".cache" / "matplotlib"))
         yield
