@@ -18,7 +18,7 @@ from tqdm import tqdm
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json, write_json
 
-VERSION = 1  # part of every entry's name; raise it when a reader or a stored layout changes
+VERSION = 2  # part of every entry's name; raise it when a reader or a stored layout changes
 IN_MEMORY_BYTES = 2**25
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,10 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, default=repr).encode()).hexdigest()[:32]
 
 
-def progress(items: Iterable[Any], action: str, total: int | None = None) -> Iterable[Any]:
-    return tqdm(items, action, total, leave=False, unit="episode", delay=2, mininterval=1)
+def progress(
+    items: Iterable[Any], action: str, total: int | None = None, unit: str = "episode"
+) -> Iterable[Any]:
+    return tqdm(items, action, total, leave=False, unit=unit, delay=2, mininterval=1)
 
 
 def load_rows(path: Path, dtype: str, shape: Iterable[int]) -> np.ndarray:
@@ -51,7 +53,7 @@ class Entry:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """One job at a time. The kernel drops the lock of a job that is killed."""
+        """Lets one job write at a time. The kernel drops the lock of a job that is killed."""
         with self.folder.with_suffix(".writing").open("a") as lock, _cache_errors(self.folder.parent):
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -61,7 +63,7 @@ class Entry:
             yield
 
     def json(self, name: str, compute: Callable[[], Any]) -> Any:
-        """What `compute` gave the first job that asked."""
+        """The stored result of `compute`, which only the first job to ask has to run."""
         path = self.folder / f"{name}.json"
         with self.writing():
             if not path.exists():

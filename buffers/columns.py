@@ -7,10 +7,11 @@ from fnmatch import fnmatch
 
 import numpy as np
 
-from canter.buffers.formats.base import RawEpisode, short_name
+from canter.buffers.formats.base import DROP_COLUMN, RawEpisode, short_name
 from canter.utils.errors import CanterError, unknown
 
 ROTATIONS = {"euler": 3, "axis_angle": 3, "quat_xyzw": 4, "quat_wxyz": 4}
+_PICTURE_MARKS = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 def find_key(name: str, keys: Iterable[str], kind: str) -> str:
@@ -53,8 +54,8 @@ class Column:
         ends = ["" if end is None else str(end) for end in (self.start, self.stop)]
         return ":".join([self.key, *(ends if any(ends) else []), *filter(None, [self.rotation])])
 
-    def read(self, episode: RawEpisode) -> np.ndarray:
-        """Finite float32 [rows, width], with one row per step and perhaps the final observation's."""
+    def stored(self, episode: RawEpisode) -> np.ndarray:
+        """The whole column as [rows, width], with one row per step and perhaps the final observation's."""
         where = f"{episode.file}: '{self.key}'"
         if self.key not in episode.columns:
             raise CanterError(f"{where} is absent, though other episodes have it.")
@@ -67,6 +68,13 @@ class Column:
         if len(values) not in (episode.steps, episode.steps + episode.final):
             raise CanterError(f"{where} has {len(values)} rows for an episode of {episode.steps} steps.")
         values = values.reshape(len(values), -1)
+        if values.dtype == np.uint8 and all(row[:4].tobytes().startswith(_PICTURE_MARKS) for row in values):
+            raise CanterError(f"{where} holds the bytes of encoded pictures, not numbers. {DROP_COLUMN}")
+        return values
+
+    def read(self, episode: RawEpisode) -> np.ndarray:
+        """The chosen numbers, as finite float32 [rows, width]."""
+        where, values = f"{episode.file}: '{self.key}'", self.stored(episode)
         width = values.shape[1]
         values = values[:, self.start : self.stop]
         if not values.size or max(abs(self.start or 0), abs(self.stop or 0)) > width:
@@ -91,7 +99,7 @@ def finite(values: np.ndarray, where: str) -> np.ndarray:
 def rotation_6d(values: np.ndarray, kind: str) -> np.ndarray:
     """The first two rows of each rotation's matrix. Euler angles turn about the fixed x, y and z in turn.
 
-    SciPy rounds differently near zero, and these bits are part of a dataset's fingerprint.
+    SciPy is not used, because it rounds differently near zero, which would change datasets' fingerprints.
     """
     if kind == "euler":
         (cx, cy, cz), (sx, sy, sz) = np.cos(values.T), np.sin(values.T)

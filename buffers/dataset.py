@@ -1,4 +1,4 @@
-"""A dataset is a buffer that is already full."""
+"""One or more datasets, opened as buffers for training and validation."""
 
 import logging
 from collections.abc import Iterator
@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from canter.buffers.cache import Cache, digest
-from canter.buffers.dataset_config import DatasetConfig
+from canter.buffers.dataset_config import DatasetConfig, advise
 from canter.buffers.episode import STEP_KEYS, Episode
+from canter.buffers.formats.files import some
 from canter.buffers.frames import CachedFrames, Frames
 from canter.buffers.mix import Mix
-from canter.buffers.part import Part, advise
+from canter.buffers.part import Part
 from canter.buffers.shaping import without_goal
 from canter.buffers.stats import Moments, accumulate
 from canter.buffers.stored import StoredBuffer, StreamBuffer
 from canter.buffers.windows import Buffer
 from canter.utils.errors import CanterError
+from canter.utils.names import order
 from canter.utils.options import check_options
 from canter.utils.spec import Spec
 
@@ -34,6 +36,11 @@ def open_dataset(
         if not dataset.spec.observations.keys() - {"instruction"}:
             columns = ", ".join(part.raw(part.spans[0].number).columns)
             raise CanterError(f"{root} gives no observation. Set {setting}.state from: {columns}.")
+        if window_needs_next and not part.rewarded and part.unrewarded:
+            raise CanterError(
+                f"{root} has no rewards for the episodes {some(part.unrewarded)}, and this agent needs them. "
+                f"Add those to {setting}.exclude, or set {setting}.strict=false to count them as zero."
+            )
         if window_needs_next and not part.rewarded:
             raise CanterError(f"{root} has no rewards, which this agent needs. Check {setting}.path.")
     if not len(dataset.train):
@@ -65,7 +72,11 @@ class Dataset:
                 self.parts.append(Part(part_cfg, prefix, cache, keys, spare))
             except CanterError as error:
                 raise CanterError(advise(prefix, error)) from error
-            _check_alike(self.parts[-1], self.parts[0])
+        self._names = {
+            key: names for key in self.parts[0].shaping.joined if (names := _align(self.parts, key))
+        }
+        for part in self.parts:
+            _check_alike(part, self.parts[0])
 
         self.frames: list[Frames] = []
         room = cache.limit if cached else 0
@@ -75,19 +86,26 @@ class Dataset:
             room -= part.frame_bytes if fits else 0
         rates = [part.fps for part in self.parts if part.fps]
         self.spec = self._spec(rates[0] if rates else None).select(without_goal(keys))
-        order = {text: index for index, text in enumerate(self.spec.instructions)}
+        ids = {text: index for index, text in enumerate(self.spec.instructions)}
         for part in self.parts:
-            part.text_ids = np.array([order.get(text, 0) for text in part.texts])
+            part.text_ids = np.array([ids.get(text, 0) for text in part.texts])
 
         self.train: Buffer = self._buffer("train", report=cached) or Mix([], [])
         self.valid = self._buffer("valid")
         self.env_args: dict[str, Any] | None = self.parts[0].source.env_args
-        self.fingerprint = digest([(p.fingerprint, p.cfg.weight, p.cfg.subsample_length) for p in self.parts])
+        self._format_1 = digest([(p.sampled, p.cfg.weight, p.cfg.subsample_length) for p in self.parts])
+        rest = [self._names, *(part.checksum for part in self.parts), *(part.orders for part in self.parts)]
+        self.fingerprint = digest(self._format_1, rest) if any(rest) else self._format_1
         self.problems = [advise(part.prefix, problem) for part in self.parts for problem in part.problems]
         if len(set(rates)) > 1:
             self.problems.append(
                 f"The mixed datasets run at {rates} steps per second; the first rate is used."
             )
+
+    def matches(self, saved: str) -> bool:
+        """Whether this is the data that a run with that fingerprint trained on, in the same order."""
+        reordered = any(part.orders for part in self.parts)  # format 1 pooled a mix by position
+        return saved == self.fingerprint or (saved == self._format_1 and not reordered)
 
     def count(self, split: str) -> int:
         return sum(len(part.split(split)) for part in self.parts)
@@ -106,7 +124,7 @@ class Dataset:
     def _spec(self, fps: float | None) -> Spec:
         first = self.parts[0]
         # A task's name in one of our own recordings is an instruction only if the policy was given it.
-        told = [part for part in self.parts if "instruction" in (part.source.names or ["instruction"])]
+        told = [part for part in self.parts if "instruction" in (part.source.observations or ["instruction"])]
         spoken = any(any(part.texts) for part in told)
         instructions = list(dict.fromkeys(text for part in self.parts for text in part.texts if spoken))
         names = [*first.shaping.vectors, *first.shaping.cameras, *["instruction"] * spoken]
@@ -121,7 +139,8 @@ class Dataset:
         margin = (low == high) * 1e-4 * np.maximum(abs(low), 1)  # agents divide by the range
         observations = {name: first.features[name] for name in names}
         stats = {key: moments.summary() for key, moments in totals.items()}
-        return Spec(observations, (low - margin).tolist(), (high + margin).tolist(), stats, instructions, fps)
+        bounds = (low - margin).tolist(), (high + margin).tolist()
+        return Spec(observations, *bounds, stats, instructions, fps, self._names)
 
     def _buffer(self, split: str, report: bool = False) -> Buffer | None:
         every = (
@@ -149,6 +168,27 @@ class Dataset:
                 "Set dataset.image_size, or raise dataset.stream_gb or dataset.cache_gb."
             )
         return StreamBuffer(frames, split, self.needs_next, rows, pace)
+
+
+def _align(parts: list[Part], key: str) -> list[str]:
+    """Put every part's numbers in the order of the first part that names them, and return those names."""
+    real = [sorted(part.names[key]) for part in parts if part.names.get(key)]
+    named = []
+    for part in parts:
+        # Placeholders count where another part has the same ones in an order of its own.
+        stored = part.placeholders.get(key, [])
+        if names := part.names.get(key) or (stored if sorted(stored) in real else []):
+            named.append((part, names))
+    if not named:
+        return []
+    first, wanted = named[0]
+    for part, names in named[1:]:
+        sides = f"{key} in {first.source.root}", f"{key} in {part.source.root}"
+        setting = f"+{part.prefix}.names.{key}"
+        advice = f"Rename the second's numbers with {setting}=[...], or match by position with {setting}=[]."
+        if places := order(wanted, names, sides, advice):
+            part.reorder(key, places)
+    return wanted
 
 
 def _check_alike(part: Part, first: Part) -> None:

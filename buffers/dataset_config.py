@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from canter.utils.options import option
 
@@ -13,11 +14,19 @@ def is_hub_id(path: str) -> bool:
     return named is not None and not Path(named[1]).exists()
 
 
+def advise(prefix: str, message: object) -> str:
+    """Messages name `dataset.x`; for a part of a mix, that setting is `dataset.mix.NAME.x`."""
+    return re.sub(r"(?<![^ +])dataset\.(?!cache_|stream_|mix\.)(?=\w)", f"{prefix}.", str(message))
+
+
 @dataclass
 class PartConfig:
     """One dataset: the only one, or a part of a mix."""
 
     path: str | None = option(None, "A dataset's folder or file, or a Hugging Face id.", path=True)
+    pin: str | None = option(
+        None, "A Hugging Face `path` and its commit, as `path@commit`. A new run fills it in and keeps to it."
+    )
     weight: float = option(1.0, "Its share of each batch, relative to the other parts of a mix.", gt=0)
 
     state: list[str] | None = option(None, "Columns joined into `state`; null takes the robot's own state.")
@@ -29,6 +38,12 @@ class PartConfig:
     action_scale: list[float] = option([], "Multiplies the action: one number, or one per dimension.")
     action_offset: list[float] = option([], "Added after scaling: one number, or one per dimension.")
     action_mask: list[int] = option([], "One flag per action dimension; 0 sets it to zero.", ge=0, le=1)
+    names: dict[str, list[str]] = option(
+        {}, "Names for the numbers of `action`, `state` or another vector; [] matches that one by position."
+    )
+    use_stored_names: bool = option(
+        True, "Name numbers as the files do. If false, those not in `names` are matched by position."
+    )
     fps: float | None = option(None, "Steps per second; null takes the file's.", gt=0)
 
     episodes: list[str] | None = option(None, "Episode numbers and ranges such as 10-19; null takes all.")
@@ -40,10 +55,15 @@ class PartConfig:
         None, "A longer episode is drawn from only as often as one of this many steps.", ge=1
     )
     episode_end: str = option(
-        "stored", "What an episode's last step counts as.", choices=("stored", "terminated", "truncated")
+        "auto",
+        "What an episode's last step counts as; auto is as stored, except at a time limit.",
+        choices=("auto", "stored", "terminated", "truncated"),
     )
     allow_missing: bool = option(
         False, "Leave out episodes whose files are absent, and read absent zarr chunks as their fill value."
+    )
+    strict: bool = option(
+        True, "Refuse files that disagree with their metadata or each other. If false, only report them."
     )
 
     split: str | None = option(None, "The file's split or filter key to train on, or `all`; null is `train`.")
@@ -73,3 +93,17 @@ class DatasetConfig(PartConfig):
         """Each dataset, by the prefix of its settings."""
         mixed = {f"dataset.mix.{name}": part for name, part in self.mix.items()}
         return mixed if self.path is None else {"dataset": self, **mixed}
+
+
+def as_trained(saved: dict[str, Any], cameras: bool) -> dict[str, Any]:
+    """A run's saved `dataset` settings, completed so that a run in format 1 reads its data as it did.
+
+    Such a run matched numbers by position and made fewer checks. `cameras` says whether it observed any,
+    since it may have skipped some that can be decoded now.
+    """
+    if "use_stored_names" in saved:
+        return saved
+    before: dict[str, Any] = {"use_stored_names": False, "strict": False}
+    if not cameras:
+        before["cameras"] = []
+    return saved | before | {"mix": {name: part | before for name, part in saved.get("mix", {}).items()}}

@@ -3,8 +3,8 @@
 import os
 import shutil
 import time
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import product
@@ -14,35 +14,59 @@ from typing import Any, TypeVar
 import numpy as np
 
 from canter.buffers.cache import Cache, digest, evict, load_rows, progress, size_of
-from canter.buffers.part import Part, Span, advise, blame
+from canter.buffers.dataset_config import advise
+from canter.buffers.faults import Faults, blame
+from canter.buffers.formats.files import Inconsistent
+from canter.buffers.part import Part, Span
 from canter.buffers.stats import Moments, Summary, accumulate
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json, write_json
 
 COMMIT_SECONDS = 5.0  # the most work that a killed job loses
 STATS_EPISODES = 16
+COMPARED_EPISODES = 4
 T = TypeVar("T")
 
 
 def decode(part: Part, span: Span, names: Sequence[str]) -> Iterator[tuple[str, int, np.ndarray]]:
     """Every (camera, step, frame) of an episode."""
     try:
-        raw = part.raw(span.number)
-        for name in names:
-            for step, frame in enumerate(part.shaping.cameras[name].frames(raw, part.features[name].shape)):
-                yield name, step, frame
+        yield from _decode(part, span, names)
+    except Inconsistent as error:
+        raise CanterError(advise(part.prefix, error)) from error
     except CanterError as error:
-        raise CanterError(advise(part.prefix, blame([(span.number, error)]))) from error
+        # A few other episodes show whether the fault is this one's alone.
+        others = [other for other in part.spans if other is not span]
+        others = others[:: -(-len(others) // COMPARED_EPISODES) or 1]
+        faults = sorted([(span.number, error), *undecodable(part, others, names)], key=lambda f: f[0])
+        raise CanterError(advise(part.prefix, blame(faults, len(others) + 1))) from error
+
+
+def undecodable(part: Part, spans: Iterable[Span], names: Sequence[str]) -> Faults:
+    faults = []
+    for span in spans:
+        try:
+            deque(_decode(part, span, names), maxlen=0)
+        except CanterError as error:
+            faults.append((span.number, error))
+    return faults
+
+
+def _decode(part: Part, span: Span, names: Sequence[str]) -> Iterator[tuple[str, int, np.ndarray]]:
+    raw = part.raw(span.number)
+    for name in names:
+        for step, frame in enumerate(part.shaping.cameras[name].frames(raw, part.features[name].shape)):
+            yield name, step, frame
 
 
 def in_threads(work: Callable[[Span], T], spans: Sequence[Span]) -> Generator[T, None, None]:
-    """The results in order. Decoders release the GIL, so threads use every core."""
+    """Yield `work(span)` for each span, in order. Decoders release the GIL, so threads run in parallel."""
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         yield from pool.map(work, spans)  # which cancels the rest on an error, or when it is closed
 
 
 class Frames:
-    """Decodes whenever it is asked."""
+    """A part's cameras, decoded again each time that an episode is asked for."""
 
     def __init__(self, part: Part) -> None:
         self.part = part
@@ -56,7 +80,7 @@ class Frames:
         return frames
 
     def stats(self) -> dict[str, Summary]:
-        """Per channel, from training episodes spread over the dataset. Kept beside the part's rows."""
+        """Each camera's statistics per channel, from a sample of the training episodes. They are cached."""
         return self.part.entry.json(f"cameras-{digest(self.names)}", self._measure) if self.names else {}
 
     def _measure(self) -> dict[str, Summary]:

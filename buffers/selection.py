@@ -1,4 +1,4 @@
-"""Which episodes train and which validate. Episodes always go by the file's own numbers."""
+"""Choose the training and validation episodes, by the numbers that they have in the file."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""From a file's own keys to what an agent sees."""
+"""Turn a file's columns and cameras into an agent's observations and actions."""
 
 import re
 from collections.abc import Iterator
@@ -12,19 +12,24 @@ from canter.buffers.episode import STEP_KEYS
 from canter.buffers.formats.base import RawEpisode, Source, short_name
 from canter.buffers.formats.files import reading
 from canter.buffers.formats.images import resize
-from canter.utils.errors import CanterError
+from canter.utils.errors import CanterError, unknown
 from canter.utils.spec import GOAL, Feature, Spec
 
 _RESERVED = (*STEP_KEYS, "pixels", "instruction", "goal", "image", "images")
 
 
 @dataclass(frozen=True)
-class Camera:
-    """Its repr is part of a dataset's fingerprint."""
+class FrameReader:
+    """Reads one camera of a file, resized and in RGB."""
 
     key: str
     size: tuple[int, ...] | None
     bgr: bool
+
+    @property
+    def identity(self) -> str:
+        """Stands for these settings in fingerprints. Stored runs depend on its exact text."""
+        return f"Camera(key={self.key!r}, size={self.size!r}, bgr={self.bgr!r})"
 
     def frames(self, episode: RawEpisode, shape: tuple[int, ...] | None = None) -> Iterator[np.ndarray]:
         """Exactly one frame per stored observation, or an error."""
@@ -49,7 +54,9 @@ class Shaping:
     def __init__(
         self, cfg: PartConfig, source: Source, example: RawEpisode, keys: list[str] | None, spare: bool
     ) -> None:
-        self.cfg = cfg
+        self.cfg, self.source = cfg, source
+        self._choices = keys, spare
+        self._offered = {*example.columns, *example.cameras}
         columns = example.columns
 
         def parse(texts: list[str], setting: str) -> list[Column]:
@@ -57,8 +64,8 @@ class Shaping:
             matched = [found for text in texts for found in expand(text, columns)]
             return [Column.parse(text, columns, kind) for text in matched or texts]
 
-        own = {name: [key] for name, key in (source.names or {}).items() if key in columns}
-        if cfg.state is not None or source.names is None:
+        own = {name: [key] for name, key in (source.observations or {}).items() if key in columns}
+        if cfg.state is not None or source.observations is None:
             own["state"] = source.default_state(columns) if cfg.state is None else cfg.state
         for name in cfg.vectors:
             if not re.fullmatch(r"[\w.-]+", name) or name.split(".")[0] in _RESERVED:
@@ -76,7 +83,8 @@ class Shaping:
 
         used = {column.key for joined in [self.actions, *self.vectors.values()] for column in joined}
         # A conversion carries unused observations along, so that a later run can still ask for them.
-        names = {short_name(key): key for key in source.observed(columns) if spare and key not in used}
+        readable = [key for key in columns if key not in used and key not in example.unreadable]
+        names = {short_name(key): key for key in source.spare(readable) if spare}
         self.spare = [name for name in names if name not in (*self.vectors, *_RESERVED, "state")]
         self.vectors |= {name: [Column(names[name])] for name in self.spare}
         used |= {names[name] for name in self.spare}
@@ -84,10 +92,32 @@ class Shaping:
         self.unused = source.observed(self.unread)
         if cfg.cameras is None:
             self.unused += sorted(example.cameras.keys() - {camera.key for camera in self.cameras.values()})
+        for name in cfg.names.keys() - {"action", *self.vectors}:
+            raise unknown("vector in dataset.names", name, ["action", *self.vectors])
         offered = dict.fromkeys([*self.vectors, *self.cameras, "instruction"], Feature(()))
         kept = Spec(offered, [], []).select(without_goal(keys)).observations
         self.vectors = {name: value for name, value in self.vectors.items() if name in kept}
         self.cameras = {name: value for name, value in self.cameras.items() if name in kept}
+
+    @property
+    def joined(self) -> dict[str, list[Column]]:
+        """The columns of each vector and of the action."""
+        return {**self.vectors, "action": self.actions}
+
+    @property
+    def used(self) -> set[str]:
+        """The file's keys that are read."""
+        columns = {column.key for joined in self.joined.values() for column in joined}
+        return columns | {camera.key for camera in self.cameras.values()}
+
+    def overlooked(self, episode: RawEpisode) -> list[str]:
+        """The keys that would also be read if the choices had been resolved against this episode."""
+        if self._offered.issuperset([*episode.columns, *episode.cameras]):
+            return []
+        try:
+            return sorted(Shaping(self.cfg, self.source, episode, *self._choices).used - self._offered)
+        except CanterError:  # it lacks something, which reading it will report
+            return []
 
     def rows(self, episode: RawEpisode) -> tuple[int, dict[str, np.ndarray]]:
         """The number of steps kept, and all but cameras and text. Observations may have one more row."""
@@ -108,9 +138,21 @@ class Shaping:
                 raise CanterError(f"{where} has {len(values)} values for {episode.steps} steps.")
             values = finite(values[:steps], where)
             rows[key] = values if key == "reward" else values != 0
-        if self.cfg.episode_end != "stored":
+        if self.cfg.episode_end == "auto" and steps == episode.steps and self._timed_out(episode, rows):
+            rows["terminated"][-1] = False
+            episode.problems.append("run out of time rather than terminate; see dataset.episode_end")
+        elif self.cfg.episode_end in ("terminated", "truncated"):
             rows["terminated"] = (np.arange(steps) == steps - 1) & (self.cfg.episode_end == "terminated")
         return count, rows
+
+    def _timed_out(self, episode: RawEpisode, rows: dict[str, np.ndarray]) -> bool:
+        """Whether the last step is flagged only because the episode stops there."""
+        flags, reward = rows["terminated"], rows["reward"]
+        if len(flags) < 2 or not flags[-1] or flags[-2]:
+            return False
+        # A sparse reward that is paid at the last step alone is the task's outcome, whenever it comes.
+        outcome = np.ptp(reward[:-1]) == 0 and reward[-1] != reward[0]
+        return not outcome and self.source.timed_out(episode)
 
     def _rescale(self, action: np.ndarray) -> np.ndarray:
         for name, apply in ("scale", np.multiply), ("offset", np.add), ("mask", np.multiply):
@@ -127,15 +169,15 @@ def without_goal(keys: list[str] | None) -> list[str] | None:
     return None if keys is None else [key.removeprefix(GOAL) for key in keys]
 
 
-def _cameras(cfg: PartConfig, source: Source, example: RawEpisode) -> dict[str, Camera]:
+def _cameras(cfg: PartConfig, source: Source, example: RawEpisode) -> dict[str, FrameReader]:
     if cfg.image_size is not None and len(cfg.image_size) != 2:
         raise CanterError(f"dataset.image_size={cfg.image_size} is impossible: write [height,width].")
     kind = f"camera of {source.root} in dataset."
     swapped = {find_key(name, example.cameras, kind + "bgr_cameras") for name in cfg.bgr_cameras}
-    known = {key: name for name, key in (source.names or {}).items()}
+    known = {key: name for name, key in (source.observations or {}).items()}
     usual_ones = [key for key in sorted(example.cameras) if key in known or "depth" not in key.lower()]
     chosen = usual_ones if cfg.cameras is None else cfg.cameras
-    cameras = {}
+    cameras, size = {}, tuple(cfg.image_size) if cfg.image_size else None
     for text in chosen:
         written, _, renamed = text.partition(":")
         key = find_key(written, example.cameras, kind + "cameras")
@@ -143,5 +185,5 @@ def _cameras(cfg: PartConfig, source: Source, example: RawEpisode) -> dict[str, 
         name = f"pixels.{renamed}".replace("pixels.pixels", "pixels") if renamed else usual
         if name in cameras or not re.fullmatch(r"[\w.-]+", name):
             raise CanterError(f"'{name}' cannot name '{key}'. Set dataset.cameras with {key}:other_name.")
-        cameras[name] = Camera(key, tuple(cfg.image_size) if cfg.image_size else None, key in swapped)
+        cameras[name] = FrameReader(key, size, key in swapped)
     return cameras

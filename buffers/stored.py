@@ -12,7 +12,7 @@ from canter.utils.spec import Window
 
 
 class StoredBuffer(EpisodeBuffer):
-    """Any row can be read at any time, from memory or from the cache."""
+    """A buffer whose rows are all in memory or in the cache."""
 
     def __init__(self, frames: Frames, split: str, needs_next: bool) -> None:
         self.frames, self.part, self.spans = frames, frames.part, frames.part.split(split)

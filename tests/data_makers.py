@@ -119,7 +119,8 @@ def lerobot(root, version="v3.0", camera="video", lengths=LENGTHS, per_file=2, p
             kind = pa.list_(pa.list_(pa.list_(pa.uint8()))) if camera == "lists" else None
             columns[CAMERA] = pa.array([stored[camera](frame) for frame in frames(e, steps)], kind)
         tables.append(pa.table(columns))
-    features = {key: {"dtype": "float32", "shape": [1]} for key in tables[0].column_names}
+    first = tables[0].to_pylist()[0]
+    features = {key: {"dtype": "float32", "shape": [np.size(value)]} for key, value in first.items()}
     if camera:
         features[CAMERA] = {"dtype": "video" if camera == "video" else "image", "shape": [3, 32, 48]}
     info = {"codebase_version": version, "fps": 30, "chunks_size": 3, "features": features}

@@ -52,6 +52,29 @@ def test_first_frames(name, episode, camera, mean):
     assert first.mean(axis=(0, 1) if isinstance(mean, list) else None) == pytest.approx(mean, abs=0.06)
 
 
-def test_the_fingerprint_with_a_camera_is_the_one_that_stored_runs_hold():
+def test_the_fingerprint_that_stored_runs_hold_is_accepted_with_a_camera():
     dataset = sample("lerobot30-synthetic-video", image_size=[8, 8])
-    assert dataset.fingerprint == "720d2c57ce3f7bafb4e9ccdbafe42cfd"
+    assert dataset.matches("720d2c57ce3f7bafb4e9ccdbafe42cfd")
+
+
+def test_names():
+    motors = [
+        "shoulder_pan",
+        "shoulder_lift",
+        "elbow_flex",
+        "wrist_flex",
+        "wrist_yaw",
+        "wrist_roll",
+        "gripper",
+    ]
+    assert sample("lerobot30-rebot").spec.names == {
+        k: [f"{m}.pos" for m in motors] for k in ("state", "action")
+    }
+    nested = sample("lerobot21-g1-bottle", allow_missing=True, cameras=[]).spec.names["action"]
+    assert (len(nested), nested[3]) == (26, "kLeftElbow")
+    assert sample("lerobot20-gr00t-picknplace", cameras=[]).spec.names == {}
+
+
+def test_demonstrations_that_all_last_until_the_time_limit_never_terminate():
+    episodes = list(sample("robomimic-franka-reach").episodes())
+    assert [(len(e.observations["state"]), e.terminated.any()) for e in episodes] == [(121, False)] * 10

@@ -217,9 +217,9 @@ def test_advice_on_a_part_of_a_mix_names_its_own_settings(videos, tmp_path):
         mixed(tmp_path / "empty")
 
 
-def test_the_fingerprint_is_the_one_that_stored_runs_hold(tmp_path):
+def test_the_fingerprint_that_stored_runs_hold_is_accepted(tmp_path):
     shaping = {"cameras": [], "actions": ["action/cartesian_position:3:6:euler"], "valid_fraction": 0.25}
-    assert load(make.droid_hdf5(tmp_path), **shaping).fingerprint == "a977a326d62afbf3b4f4e803076afb89"
+    assert load(make.droid_hdf5(tmp_path), **shaping).matches("a977a326d62afbf3b4f4e803076afb89")
 
 
 def test_the_fingerprint_follows_data_and_shaping_but_not_the_place(videos, tmp_path):

@@ -190,6 +190,7 @@ def test_settings_and_mixes_on_the_command_line(tmp_path, capsys, monkeypatch):
         "+dataset@dataset.mix.lab=droid-hdf5",
         "+dataset.mix.lab.path=b",
         "+dataset.mix.lab.episodes=[0,1-2]",
+        "+dataset.mix.lab.names.action=[]",
     ]
     main(
         [

@@ -14,11 +14,12 @@ from canter.buffers.formats.lerobot import LeRobot
 from canter.buffers.formats.minari import Minari
 from canter.buffers.formats.rlds import Rlds
 from canter.buffers.formats.robomimic import Robomimic
-from canter.utils.errors import CanterError, require
+from canter.buffers.hub import download
+from canter.utils.errors import CanterError
 
 SEARCH_DEPTH = 4
 Found = dict[Path, Callable[[Path], Source]]
-# What only a folder of this format holds.
+# A path that only a folder of each format holds.
 _MARKS: dict[str, Callable[[Path], Source]] = {
     "meta/info.json": LeRobot,
     "meta/episode_ends": DiffusionZarr,
@@ -28,9 +29,9 @@ _MARKS: dict[str, Callable[[Path], Source]] = {
 }
 
 
-def open_source(path: str) -> Source:
+def open_source(path: str, pin: str | None = None) -> Source:
     """The dataset at `path`, or the only one below it."""
-    root = _download(path) if is_hub_id(path) else Path(path).expanduser().resolve()
+    root = download(path, pin) if is_hub_id(path) else Path(path).expanduser().resolve()
     if not root.exists():
         raise CanterError(f"{root} does not exist. Set dataset.path to a dataset's folder or file.")
     root = root.parent if root.name == "main_data.hdf5" else root
@@ -70,14 +71,3 @@ def _find_hdf5(root: Path) -> Found:
         if "action/cartesian_position" in file:
             return {root: partial(Droid, files=files)}
         return {root: partial(Aloha, files=files)} if "action" in file and "observations" in file else {}
-
-
-def _download(name: str) -> Path:
-    repository, _, revision = name.partition("@")
-    hub = require("huggingface_hub", "data")
-    try:
-        return Path(hub.snapshot_download(repository, repo_type="dataset", revision=revision or None))
-    except Exception as error:
-        raise CanterError(
-            f"{name} is no path here, and Hugging Face did not give it. Check dataset.path.\n{error}"
-        ) from error

@@ -1,20 +1,24 @@
-"""What every reader is, and what it yields."""
+"""The interface of a format's reader, and the episodes that it yields."""
 
+import heapq
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from canter.buffers.formats.files import natural
+from canter.buffers.formats.files import Inconsistent, natural
+from canter.buffers.formats.images import DROP_CAMERA
+from canter.utils.errors import CanterError
 
 MAX_DEPTH = 16  # of nested features
 MAX_EPISODES = 10**7
 VALID_NAMES = ("valid", "val", "validation", "test")
+DROP_COLUMN = "Set dataset.state and dataset.actions without it."
 T = TypeVar("T")
 
 _ROBOT = re.compile(
@@ -39,6 +43,25 @@ class RawEpisode:
     instruction: str | Sequence[str] = ""  # for the episode, or for each step
     success: bool | None = None
     problems: list[str] = field(default_factory=list)  # oddities that do not stop it from being used
+    other: list[str] = field(default_factory=list)  # keys that hold neither numbers nor pictures
+    unreadable: dict[str, str] = field(default_factory=dict)  # why each of these keys cannot be read
+    linked: list[Path] = field(default_factory=list)  # other files that `file` takes arrays from
+
+    def withhold(self, key: str, reason: str, camera: bool = False) -> None:
+        """Offer a declared key that cannot be read, so that using it fails instead of going without it."""
+
+        def refuse() -> NoReturn:
+            advice = DROP_CAMERA if camera else DROP_COLUMN
+            raise CanterError(f"{self.file}: '{key}' {reason}. {advice}")
+
+        self.unreadable[key] = reason
+        (self.cameras if camera else self.columns)[key] = refuse
+
+    def drop_unreadable(self) -> None:
+        for key, reason in self.unreadable.items():
+            self.columns.pop(key, None)
+            self.cameras.pop(key, None)
+            self.problems.append(f"go without '{key}', which {reason}")
 
     def flat(self, *keys: str) -> np.ndarray | None:
         """The values of the first of these columns that exists."""
@@ -51,6 +74,7 @@ class RawEpisode:
             return lambda: join([read() for read in reads])
 
         self.final = True
+        self.linked += after.linked
         for key in self.columns.keys() & after.columns.keys():
             self.columns[key] = joined(np.concatenate, self.columns[key], after.columns[key])
         for key in self.cameras.keys() & after.cameras.keys():
@@ -68,26 +92,56 @@ class Source(ABC):
     fps: float | None = None
     env_args: dict[str, Any] | None = None
     allow_missing = False
+    strict = True
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.files: list[Path] = []  # all that it may read; a change in one invalidates the cache
+        self.files: list[Path] = []  # a change in any of these invalidates the cache
         self.numbers: list[int] = []
         self.splits: dict[str, list[int]] = {}
         self.problems: list[str] = []
-        # A dataset that canter wrote knows its observations' names and the order of its instructions.
-        self.names: dict[str, str] | None = None
+        self.column_names: dict[str, list[str]] = {}  # what the metadata call each column's numbers
+        # A dataset that canter wrote stores each observation's column, which columns have real names
+        # rather than placeholders, and the order of its instructions.
+        self.observations: dict[str, str] | None = None
+        self.named: Collection[str] = ()
         self.instructions: list[str] = []
 
     @abstractmethod
     def read(self, number: int) -> RawEpisode: ...
+
+    def check(self, numbers: Sequence[int], cameras: Collection[str]) -> Iterator[str]:
+        """Compare the metadata with the files before these episodes are read, and yield what is odd."""
+        return iter(())
+
+    def disagree(self, message: str) -> str:
+        """Refuse a fault of the whole dataset. Without `strict`, return it to be reported."""
+        if self.strict:
+            raise Inconsistent(f"{message} To use the data as it is, set dataset.strict=false.")
+        return message
+
+    def timed_out(self, episode: RawEpisode) -> bool:
+        """Whether the episode ran out of time, for a format that flags this like a termination."""
+        return False
+
+    def frame_files(self, used: Collection[Path]) -> list[Path]:
+        """The files that decide the frames of some episodes, given those that the episodes point to."""
+        return self.files
+
+    def entry_name(self, key: str) -> str:
+        """A column as an environment would call it: `obs/arm/joints` is `arm.joints`."""
+        return re.sub(r"^(obs|observations?|actions?|action_dict)[./]", "", key).replace("/", ".")
+
+    def spare(self, columns: Iterable[str]) -> list[str]:
+        """The columns that a conversion stores as further observations, if nothing else uses them."""
+        return self.observed(columns)
 
     def observed(self, columns: Iterable[str]) -> list[str]:
         """The columns that were measured, as opposed to commanded or noted."""
         return sorted(key for key in columns if key.lower().startswith(self.observation_prefix))
 
     def default_state(self, columns: Iterable[str]) -> list[str]:
-        """What the robot knows of itself: the author's own `state`, or else every column named like it."""
+        """The robot's own measurements: a column called `state`, or else all those named like a robot's."""
         if self.state_keys is not None:
             return [key for key in self.state_keys if key in columns]
         observed = self.observed(columns)
@@ -113,6 +167,12 @@ def number_by_name(names: Sequence[T]) -> dict[int, T]:
     endings = [re.search(r"_(\d{1,12})(\.\w+)?$", str(name)) for name in names]
     numbered = {int(ending[1]): name for ending, name in zip(endings, names, strict=True) if ending}
     return numbered if len(numbered) == len(names) else dict(enumerate(sorted(names, key=natural)))
+
+
+def shared_maximum(lengths: Iterable[int]) -> int | None:
+    """The greatest length, if several episodes have it. That is the mark of a time limit."""
+    longest = heapq.nlargest(2, lengths)
+    return longest[0] if len(longest) == 2 and longest[0] == longest[1] else None
 
 
 def succeeded(path: str) -> bool | None:

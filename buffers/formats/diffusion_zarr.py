@@ -1,8 +1,10 @@
 """Diffusion Policy's replay buffer: zarr arrays that hold all episodes end to end."""
 
 import itertools
+import json
+import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from canter.buffers.formats.base import RawEpisode, Source
-from canter.buffers.formats.files import files_in, reading
+from canter.buffers.formats.files import Inconsistent, files_in, reading, some
 from canter.buffers.formats.images import array_frames, is_camera, video_frames
 from canter.utils.errors import CanterError, require
 
@@ -34,14 +36,17 @@ class DiffusionZarr(Source):
         ends = [node for node in nodes if node.match("meta/episode_ends")]
         if len(ends) != 1:
             raise CanterError(f"{root} does not hold one meta/episode_ends array. Check dataset.path.")
-        data = ends[0].parents[1] / "data"  # a zip may hold the whole in a folder
+        self._data = data = ends[0].parents[1] / "data"  # a zip may hold the whole in a folder
         self.arrays: dict[str, Any] = {}
+        self.unreadable: dict[str, tuple[str, bool]] = {}  # each one's reason, and whether it is a camera
         for node in sorted(node for node in nodes - {node.parent for node in nodes} if data in node.parents):
+            key, metadata = str(node.relative_to(data)), self._metadata(node)
             try:
-                self.arrays[str(node.relative_to(data))] = zarr.open_array(store, path=str(node), mode="r")
-            except ValueError as error:  # a codec that is not installed must not hide the other arrays
-                self.problems.append(f"{root / node} cannot be opened and is left out: {error}")
-        array = zarr.open_array(store, path=str(ends[0]), mode="r")
+                self.arrays[key] = _open_array(store, node, metadata)
+            except ValueError as error:  # this matters only if the array is used
+                camera = is_camera(metadata.get("shape", [])[1:], np.uint8)
+                self.unreadable[key] = f"cannot be decoded ({error})", camera
+        array = _open_array(store, ends[0], self._metadata(ends[0]))
         self._check_chunks(array, 0, array.shape[0])
         self.ends = [0, *array[:].tolist()]
         self.numbers = list(range(len(self.ends) - 1))
@@ -53,6 +58,27 @@ class DiffusionZarr(Source):
         self.cameras = sorted({path.stem for path in recorded})
         self.files += recorded
 
+    def _metadata(self, node: PurePosixPath) -> dict[str, Any]:
+        name = f"{node}/.zarray" if f"{node}/.zarray" in self.stored else f"{node}/zarr.json"
+        with reading(self.root / name if self.root.is_dir() else self.root):
+            if self.root.is_dir():
+                return json.loads((self.root / name).read_bytes())
+            with zipfile.ZipFile(self.root) as archive:
+                return json.loads(archive.read(name))
+
+    def check(self, numbers: Sequence[int], cameras: Collection[str]) -> Iterator[str]:
+        chunks = (PurePosixPath(name) for name in self.stored if re.search(r"/\d[\d.]*$", name))
+        folders = {chunk.parent for chunk in chunks if self._data in chunk.parents}
+        arrays = {self._data / key for key in (*self.arrays, *self.unreadable)}
+        if lost := sorted(folder for folder in folders if arrays.isdisjoint([folder, *folder.parents])):
+            yield self.disagree(
+                f"{self.root}: {some(lost)} hold chunks but no .zarray or zarr.json, so they cannot be read. "
+                "Copy the dataset again, with its hidden files."
+            )
+        filmed = {path.parent.name for path in self.files if path.parent.parent == self.videos}
+        if unlisted := sorted(filmed - set(map(str, self.numbers))):
+            yield f"{self.videos}: meta/episode_ends has no episode for {some(unlisted)}, which are not read."
+
     def read(self, number: int) -> RawEpisode:
         start, stop = self.ends[number : number + 2]
         episode = RawEpisode(self.root, stop - start)
@@ -61,11 +87,15 @@ class DiffusionZarr(Source):
                 episode.cameras[key] = partial(self._frames, array, start, stop)
             elif array.dtype.kind in "biuf":
                 episode.columns[key] = partial(self._rows, array, start, stop)
+            else:
+                episode.other.append(key)
         for camera in self.cameras:
             path = episode.videos[f"camera_{camera}"] = self.videos / str(number) / f"{camera}.mp4"
             episode.cameras[f"camera_{camera}"] = partial(self._video, path, start, stop)
         if "reward" in episode.columns:
             episode.reward = episode.columns.pop("reward")()
+        for key, (reason, is_picture) in self.unreadable.items():
+            episode.withhold(key, reason, is_picture)
         return episode
 
     def _video(self, path: Path, start: int, stop: int) -> Iterator[np.ndarray]:
@@ -80,12 +110,15 @@ class DiffusionZarr(Source):
 
     def _checked(self, array: Any, start: int, stop: int) -> Any:
         if (rows := array.shape[0]) != self.ends[-1]:
-            raise CanterError(f"{self.root / array.path} has {rows} rows for {self.ends[-1]} steps.")
+            raise Inconsistent(
+                f"{self.root / array.path} has {rows} rows, but meta/episode_ends counts {self.ends[-1]} "
+                "steps, so its rows cannot be assigned to episodes. Write the dataset again."
+            )
         self._check_chunks(array, start, stop)
         return array
 
     def _check_chunks(self, array: Any, start: int, stop: int) -> None:
-        """Without a word, zarr reads an absent chunk as its fill value and Blosc reads past a cut-off one."""
+        """zarr silently reads an absent chunk as its fill value, and Blosc reads past a cut-off one."""
         size = array.shards or array.chunks
         blosc = "Blosc" in repr(array.compressors) and not array.shards
         grid = [range(-(-length // chunk)) for length, chunk in zip(array.shape, size, strict=True)]
@@ -101,3 +134,17 @@ class DiffusionZarr(Source):
                 with reading(path), path.open("rb") as file:
                     if int.from_bytes(file.read(16)[12:], "little") != path.stat().st_size:
                         raise ValueError("it is not as long as its header says")
+
+
+def _open_array(store: Any, node: PurePosixPath, metadata: dict[str, Any]) -> Any:
+    codecs = [
+        codec["id"] for codec in [metadata.get("compressor"), *(metadata.get("filters") or [])] if codec
+    ]
+    if "pickle" in codecs:
+        raise ValueError("it is pickled, and unpickling can run any code")
+    if pictures := [codec for codec in codecs if codec.startswith("imagecodecs_")]:
+        try:
+            require("imagecodecs.numcodecs", "data").register_codecs(pictures, verbose=False)
+        except CanterError as error:
+            raise ValueError(error) from error
+    return require("zarr", "data").open_array(store, path=str(node), mode="r")

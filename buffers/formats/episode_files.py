@@ -1,7 +1,7 @@
 """HDF5 with one episode per file: ALOHA and DROID."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from canter.buffers.formats.base import RawEpisode, Source, number_by_name, succeeded
-from canter.buffers.formats.files import reading
+from canter.buffers.formats.files import reading, some
 from canter.buffers.formats.hdf5 import add_arrays, arrays_in, open_hdf5, text
 from canter.buffers.formats.images import array_frames
 
+_DROID_TEXT = "observation/lang_fixed/language_raw"
 _DROID_STATE = ("cartesian_position", "gripper_position", "joint_positions")
 
 
@@ -26,6 +27,15 @@ class EpisodeFiles(Source):
     def read(self, number: int) -> RawEpisode:
         with reading(path := self.paths[number]):
             return self._episode(path, open_hdf5(path))
+
+    def check(self, numbers: Sequence[int], cameras: Collection[str]) -> Iterator[str]:
+        found = (path for path in self.root.rglob("*") if path.suffix.lower() in (".h5", ".hdf5"))
+        if broken := sorted(path for path in found if not path.exists()):
+            message = f"The links {some(broken)} lead to no file."
+            yield message if self.allow_missing else self.disagree(message)
+
+    def frame_files(self, used: Collection[Path]) -> list[Path]:
+        return [path for path in self.files if path in used]
 
     @abstractmethod
     def _episode(self, path: Path, file: Any) -> RawEpisode: ...
@@ -46,6 +56,7 @@ class Aloha(EpisodeFiles):
         for key, array in arrays.items():
             if key.startswith("observations/images/") and array.ndim < 3:
                 episode.columns.pop(key, None)
+                episode.other = [other for other in episode.other if other != key]
                 episode.cameras[key] = partial(_opencv_frames, array)
         return episode
 
@@ -72,13 +83,18 @@ class Droid(EpisodeFiles):
         episode = RawEpisode(path, len(arrays["action/cartesian_position"]))
         add_arrays(episode, arrays)
         episode.success = bool(file.attrs["success"]) if "success" in file.attrs else succeeded(str(path))
-        said = arrays.get("observation/lang_fixed/language_raw")
+        said = arrays.get(_DROID_TEXT)
+        episode.other = [key for key in episode.other if key != _DROID_TEXT]
         episode.instruction = "" if said is None else text(np.ravel(said[0])[0])
         if not np.all(arrays.get("observation/controller_info/movement_enabled", True)):
             episode.problems.append("have steps at which the operator had paused the robot; they are kept")
         if not episode.cameras and path.with_name("recordings").exists():
             episode.problems.append("keep their cameras in recordings/, which is not read")
         return episode
+
+    def entry_name(self, key: str) -> str:
+        """As in DROID's RLDS, which has no `robot_state` level."""
+        return super().entry_name(key).removeprefix("robot_state.")
 
     def default_actions(self, columns: Iterable[str]) -> list[str]:
         """Both are required, so that the gripper is never dropped unnoticed."""

@@ -4,7 +4,7 @@ import fnmatch
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,14 @@ _LFS_POINTER = b"version https://git-lfs"
 
 class Missing(CanterError):
     """A file that the dataset lists is not there."""
+
+    def __init__(self, message: str, path: Path | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+class Inconsistent(CanterError):
+    """A fault of the whole dataset, which leaving out the episode that revealed it would only hide."""
 
 
 def natural(text: object) -> list[str | int]:
@@ -32,9 +40,14 @@ def files_in(folder: Path, pattern: str = "*") -> list[Path]:
     return sorted((path for path in found if path.is_file()), key=natural)
 
 
+def some(items: Sequence[object]) -> str:
+    """The first few, for a message."""
+    return ", ".join(map(str, items[:3])) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
+
+
 def check_file(path: Path) -> None:
     if not path.exists():
-        raise Missing(f"{path} is missing.")
+        raise Missing(f"{path} is missing.", path)
     if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(_LFS_POINTER):
         raise CanterError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
 

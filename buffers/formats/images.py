@@ -87,6 +87,17 @@ def video_frames(
             yield convert.reformat(frame, format="rgb24").to_ndarray()
 
 
+def video_seconds(path: Path) -> float:
+    """How long a video's header says that it is, with half a frame to spare; infinite if it does not say."""
+    import av
+
+    with reading(path), av.open(str(path)) as container:
+        stream = container.streams.video[0]
+        fps = float(stream.guessed_rate or stream.average_rate or 1)
+        seconds = max(float((stream.duration or 0) * (stream.time_base or 0)), stream.frames / fps)
+    return seconds + 0.5 / fps if seconds else math.inf
+
+
 def resize(frame: np.ndarray, size: Sequence[int]) -> np.ndarray:
     if frame.shape[:2] == tuple(size):
         return frame

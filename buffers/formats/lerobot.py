@@ -1,26 +1,35 @@
 """LeRobot v2.0, v2.1 and v3.0. Rows are found by their episode, since stored offsets are often wrong."""
 
+import math
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache, partial
-from itertools import chain
+from functools import cache, cached_property, lru_cache, partial
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from canter.buffers.formats.arrow import is_numeric, pictures, to_numpy
-from canter.buffers.formats.base import VALID_NAMES, RawEpisode, Source
-from canter.buffers.formats.files import files_in, load_json, reading
-from canter.buffers.formats.images import video_frames
+from canter.buffers.formats.base import VALID_NAMES, RawEpisode, Source, shared_maximum
+from canter.buffers.formats.files import files_in, load_json, reading, some
+from canter.buffers.formats.images import video_frames, video_seconds
+from canter.buffers.formats.lerobot_names import listed_names
 from canter.utils.errors import CanterError, require
 
 OWN_VERSION = 1  # of meta/canter.json and meta/final, which hold what LeRobot has no place for
 INTERVENED = "complementary_info.is_intervention"
+# The columns that may hold each signal, in order of preference.
+REWARDS = ("next.reward", "reward")
+TERMINATIONS = ("next.terminated", "is_terminal")
+ENDS = ("next.done", "done")
 _NOT_OBSERVED = re.compile(
     r"action|next\.|complementary_info|annotation|(\w+_)?index$|timestamp$|reward|done|is_"
 )
+_TEXT = ("string", "language")
+_NUMBER = re.compile(r"(u?int|float)\d*|double|bool", re.IGNORECASE)
 
 
 class LeRobot(Source):
@@ -39,7 +48,10 @@ class LeRobot(Source):
             self.fps = self.video_fps = float(self.info["fps"])
             if version[:1] not in ("2", "3") or not 0 < self.fps < np.inf or self.info.get("storage_format"):
                 raise CanterError(f"{path} is not LeRobot v2 or v3 in parquet, with a positive fps.")
+            self.features: dict[str, Any] = self.info["features"]
             self.cameras = self._cameras()
+            self.numeric = [key for key, each in self.features.items() if _NUMBER.fullmatch(each["dtype"])]
+            self.column_names = {key: listed_names(self.features[key].get("names")) for key in self.numeric}
         self._read_lists()
         self._read_splits()
         if (root / "meta/canter.json").exists():
@@ -47,13 +59,13 @@ class LeRobot(Source):
 
     def _cameras(self) -> dict[str, str]:
         cameras = {}
-        for key, feature in self.info["features"].items():
+        for key, feature in self.features.items():
             details = feature.get("info") or feature.get("video_info") or {}
             if details.get("is_depth_map") or details.get("video.is_depth_map"):
                 self.problems.append(f"{self.root}: {key} is a depth map, which is not read.")
             elif feature["dtype"].lower() in ("image", "video"):
                 cameras[key] = feature["dtype"].lower()
-            elif not re.fullmatch(r"(u?int|float)\d*|double|bool|string|language", feature["dtype"].lower()):
+            elif not _NUMBER.fullmatch(feature["dtype"]) and feature["dtype"].lower() not in _TEXT:
                 self.problems.append(f"{self.root}: {key} has the unknown dtype '{feature['dtype']}'.")
         return cameras
 
@@ -86,8 +98,6 @@ class LeRobot(Source):
             self.problems.append(
                 f"{self.root}: info.json counts {total} episodes; the {listed} listed are used."
             )
-        if not self.packed and (extra := len(self._data_files) - len(rows)) > 0:
-            self.problems.append(f"{self.root}: {extra} data file(s) are not listed in meta/episodes.jsonl.")
         filmed = [key for key, kind in self.cameras.items() if kind == "video" and self.packed]
         self._beginnings = {self._video(key, number)[:2] for key in filmed for number in self.numbers}
 
@@ -102,7 +112,8 @@ class LeRobot(Source):
         own = load_json(path)
         if own["version"] != OWN_VERSION:
             raise CanterError(f"{path} has version {own['version']}, not {OWN_VERSION}. Upgrade canter.")
-        self.names, self.instructions = own["observations"], own["instructions"]
+        self.observations, self.instructions = own["observations"], own["instructions"]
+        self.named = own.get("named", ())
         self.fps, self.env_args = own["fps"], own["env_args"]
 
     def _path(self, template: str, number: int, pointers: str, **fields: Any) -> Path:
@@ -157,28 +168,123 @@ class LeRobot(Source):
     def _numbers(self, path: Path, rows: range, key: str) -> np.ndarray:
         return to_numpy(self._cells(path, rows, key), f"{path}: '{key}'")
 
+    def check(self, numbers: Sequence[int], cameras: Collection[str]) -> Iterator[str]:
+        yield from self._check_rows()
+        yield from self._check_videos(numbers, cameras)
+        with suppress(CanterError):  # a bad episode is reported when it is read
+            yield from self._check_features(self.read(numbers[0]))
+
+    def _check_rows(self) -> Iterator[str]:
+        """Look for episodes and data files that the list of episodes leaves out."""
+        stated = {self._path("data_path", number, "data") for number in self.numbers}
+        unlisted: dict[Path, set[int]] = {}
+        for path in self._data_files:
+            if self.packed or path not in stated:
+                try:
+                    unlisted[path] = self._ranges(path).keys() - self.episodes.keys()
+                except CanterError:
+                    unlisted[path] = set()
+                    if path not in stated:
+                        yield f"{path} is not listed in meta/episodes and cannot be read."
+        if numbers := sorted(set().union(*unlisted.values())):
+            files = some([path.name for path, held in unlisted.items() if held])
+            message = f"{self.root}: meta/episodes does not list the episodes {some(numbers)} in {files}."
+            # If info.json counts them, part of the list is lost. Otherwise a recording was interrupted.
+            counted = int(self.info.get("total_episodes") or 0) > max(len(self.numbers), numbers[0])
+            yield (
+                self.disagree(message)
+                if counted and not self.allow_missing
+                else f"{message} They are not read."
+            )
+
+    def _check_videos(self, numbers: Sequence[int], cameras: Collection[str]) -> Iterator[str]:
+        ends: dict[Path, float] = defaultdict(float)
+        episodes: dict[Path, list[int]] = defaultdict(list)
+        filmed = [key for key, kind in self.cameras.items() if kind == "video"]
+        for key, number in product(filmed, self.numbers):
+            path = self._video(key, number)[0]
+            ends[path] = max(ends[path], float(self.episodes[number].get(f"videos/{key}/to_timestamp") or 0))
+            episodes[path].append(number)
+        for path in sorted({self._video(key, n)[0] for key in filmed if key in cameras for n in numbers}):
+            seconds = math.inf
+            with suppress(CanterError):  # a bad file is reported when it is read
+                seconds = video_seconds(path) if len(episodes[path]) > 1 else seconds
+            if seconds < ends[path]:
+                yield self.disagree(
+                    f"{path} is shorter than the {ends[path]:.3f} s that meta/episodes lists for it, so any "
+                    f"of the episodes {some(episodes[path])} may be paired with another's frames."
+                )
+        depth = self.features.keys() - self.cameras.keys()  # reported already, if they have videos
+        videos = (path for path in self.files if path.suffix == ".mp4" and path not in ends)
+        if unlisted := [path.relative_to(self.root) for path in videos if depth.isdisjoint(path.parts)]:
+            yield f"{self.root}: the metadata do not list {some(unlisted)}, which are not read."
+
+    def _check_features(self, episode: RawEpisode) -> Iterator[str]:
+        """Parquet knows its own shapes, so where info.json disagrees, the data is used."""
+        for key in self.observed(self.numeric) + self.default_actions(self.numeric):
+            if key not in episode.columns or key in episode.unreadable:
+                continue
+            width, names = episode.columns[key]()[0].size, self.column_names[key]
+            shape = np.ravel(self.features[key].get("shape") or width)
+            if shape.dtype.kind in "iuf" and shape.prod() != width:
+                yield f"{self.root}: {key} has {width} numbers, but info.json declares {shape.tolist()}."
+            if len(names) not in (0, 1, len(shape), width):  # a single name, or one per axis, is usual
+                yield (
+                    f"{self.root}: {key} has {width} numbers but {len(names)} names, so it is matched by "
+                    "position. To name them, set dataset.names."
+                )
+        if undeclared := [key for key in episode.other if key not in self.features]:
+            yield f"{self.root}: info.json does not declare {some(undeclared)}, which are not read."
+
+    def timed_out(self, episode: RawEpisode) -> bool:
+        """`next.done` alone is set at a time limit too."""
+        told_apart = any(key in episode.columns for key in (*TERMINATIONS, "next.truncated"))
+        return not told_apart and episode.steps == self._longest
+
+    @cached_property
+    def _longest(self) -> int | None:
+        return shared_maximum(int(row.get("length") or 0) for row in self.episodes.values())
+
+    def frame_files(self, used: Collection[Path]) -> list[Path]:
+        return [path for path in self.files if path in used or path.is_relative_to(self.root / "meta")]
+
+    def column_types(self, number: int) -> dict[str, Any]:
+        """The Arrow type of each column of an episode."""
+        schema = self._footer(self._locate(number)[0]).schema.to_arrow_schema()
+        return {field.name: field.type for field in schema}
+
+    def column(self, number: int, key: str) -> Any:
+        """An episode's cells as they are stored."""
+        return self._cells(*self._locate(number), key)
+
     def read(self, number: int) -> RawEpisode:
         path, rows = self._locate(number)
         listed = self.episodes[number]
         if len(rows) != int(listed.get("length", len(rows))) or not rows:
             raise CanterError(f"{path} has {len(rows)} rows of it, but meta lists {listed.get('length')}.")
         episode = RawEpisode(path, len(rows))
-        schema = self._footer(path).schema.to_arrow_schema()
-        for field in schema:
-            if is_numeric(field.type) and field.name not in self.cameras:
-                episode.columns[field.name] = partial(self._numbers, path, rows, field.name)
+        types = self.column_types(number)
+        for key in (key for key in types if key not in self.cameras):
+            if is_numeric(types[key]):
+                episode.columns[key] = partial(self._numbers, path, rows, key)
+            else:
+                episode.other.append(key)
         timestamps = episode.columns.get("timestamp")
         for key, kind in self.cameras.items():
-            if key in schema.names and kind == "image":
+            if key in types and kind == "image":
                 episode.cameras[key] = partial(self._pictures, path, rows, key)
             elif kind == "video":
                 episode.videos[key] = self._video(key, number)[0]
                 episode.cameras[key] = partial(self._frames, key, number, timestamps, len(rows))
             else:
-                episode.problems.append(f"have no column for the camera {key}, which info.json declares")
+                episode.withhold(key, "is absent, though info.json declares it", camera=True)
         self._annotate(episode, listed)
-        if self.names is not None:
+        if self.observations is not None:
             self._add_final(episode, number)
+        for key in self.observed(self.numeric) + self.default_actions(self.numeric):
+            if key not in episode.columns:
+                stored = "is not stored as numbers" if key in types else "is absent"
+                episode.withhold(key, f"{stored}, though info.json declares it")
         return episode
 
     def _annotate(self, episode: RawEpisode, listed: dict[str, Any]) -> None:
@@ -186,9 +292,9 @@ class LeRobot(Source):
             if (np.diff(order) < 1).any():
                 raise CanterError(f"{episode.file}: frame_index does not rise, so the rows are out of order.")
             episode.problems.append("skip values of frame_index, so some steps may be missing")
-        episode.reward = episode.flat("next.reward", "reward")
+        episode.reward = episode.flat(*REWARDS)
         episode.intervened = episode.flat(INTERVENED)
-        if (done := episode.flat("next.terminated", "is_terminal", "next.done", "done")) is not None:
+        if (done := episode.flat(*TERMINATIONS, *ENDS)) is not None:
             cut = episode.flat("next.truncated")
             episode.terminated = done if cut is None else np.logical_and(done, cut == 0)
         if (success := episode.flat("next.success", "is_episode_successful")) is not None:
@@ -202,7 +308,7 @@ class LeRobot(Source):
             episode.instruction = tasks if isinstance(tasks, str) else str(tasks[0])
 
     def _pictures(self, path: Path, rows: range, key: str) -> Iterator[np.ndarray]:
-        return pictures(self._cells(path, rows, key), f"{path}: '{key}'", self.info["features"][key]["shape"])
+        return pictures(self._cells(path, rows, key), f"{path}: '{key}'", self.features[key]["shape"])
 
     def _frames(self, key: str, number: int, timestamps: Any, steps: int) -> Iterator[np.ndarray]:
         path, first, start = self._video(key, number)
@@ -229,6 +335,11 @@ class LeRobot(Source):
             after = RawEpisode(path, 1, {key: partial(self._numbers, path, rows, key) for key in observed})
             after.cameras = {key: partial(self._pictures, path, rows, key) for key in observed}
             episode.append_final(after)
+
+    def spare(self, columns: Iterable[str]) -> list[str]:
+        """Only those with a final observation. A conversion copies the other columns unchanged."""
+        own = self.observations is not None
+        return [key for key in columns if own and re.fullmatch(r"observation\.\w+", key)]
 
     def observed(self, columns: Iterable[str]) -> list[str]:
         return sorted(key for key in columns if not _NOT_OBSERVED.match(key.lower()))

@@ -2,7 +2,9 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from canter.buffers.episode import Episode
+from canter.buffers.formats.arrow import is_numeric, to_numpy
 from canter.buffers.formats.lerobot import INTERVENED, OWN_VERSION
 from canter.buffers.stats import Moments, accumulate
 from canter.utils.errors import CanterError, require
@@ -28,6 +31,17 @@ def column_name(key: str) -> str:
     return "observation." + (key.replace("pixels", "images", 1) if key.startswith("pixels.") else key)
 
 
+@dataclass(frozen=True)
+class Inherited:
+    """What a converted dataset takes over unchanged from a LeRobot source."""
+
+    robot_type: str | None = None
+    features: dict[str, Any] = field(default_factory=dict)  # of the columns that `add` is given as `copied`
+    placeholders: dict[str, list[str]] = field(default_factory=dict)  # for vectors without names in the spec
+    tasks: list[str] = field(default_factory=list)  # in their order, since copied columns may index them
+    files: dict[str, bytes] = field(default_factory=dict)  # by their paths in the dataset
+
+
 class LeRobotWriter:
     """Cameras are lossless PNG, or H.264 with `video`. Keys in `spare` are stored, but not observed."""
 
@@ -40,23 +54,30 @@ class LeRobotWriter:
         rewards: bool = True,
         env_args: dict[str, Any] | None = None,
         spare: Collection[str] = (),
+        inherited: Inherited | None = None,
     ) -> None:
         self.arrow, self.parquet = require("pyarrow", "data"), require("pyarrow.parquet", "data")
         check_empty(out)
         self.out, self.spec, self.task, self.rewards = out, spec, task, rewards
         self.fps = max(round(spec.fps or UNKNOWN_FPS), 1)
-        self.names = {key: column_name(key) for key in spec.observations if not key.startswith(GOAL)}
-        observed = {key: name for key, name in self.names.items() if key not in spare}
+        self.inherited = inherited or Inherited()
+        self.columns = {key: column_name(key) for key in spec.observations if not key.startswith(GOAL)}
+        observed = {key: name for key, name in self.columns.items() if key not in spare}
+        vectors = self.columns | {"action": "action"}
+        names = self.inherited.placeholders | {key: listed for key, listed in spec.names.items() if listed}
+        self.names = {column: list(names[key]) for key, column in vectors.items() if names.get(key)}
         self.own = {"version": OWN_VERSION, "observations": observed, "instructions": spec.instructions}
         self.own |= {"fps": spec.fps, "env_args": env_args}
-        self.names.pop("instruction", None)  # LeRobot keeps it as task_index
-        self.cameras = [name for key, name in self.names.items() if spec.observations[key].is_image]
+        self.own["named"] = [column for key, column in vectors.items() if spec.names.get(key)]
+        self.columns.pop("instruction", None)  # LeRobot keeps it as task_index
+        self.cameras = [name for key, name in self.columns.items() if spec.observations[key].is_image]
         self.videos = self.cameras if video else []
-        for key, name in self.names.items():
+        for key, name in self.columns.items():
             shape = spec.observations[key].shape
             if name in self.cameras and (shape[2] != 3 or (video and (shape[0] % 2 or shape[1] % 2))):
                 raise CanterError(f"{key} is {shape}: cameras need 3 channels, and for video even sides.")
-        self.tasks = {text: index for index, text in enumerate(spec.instructions)}
+        texts = dict.fromkeys([*self.inherited.tasks, *spec.instructions])
+        self.tasks = {text: index for index, text in enumerate(texts)}
         self.splits: dict[str, list[int]] = {}
         self.episodes = self.frames = self.files = 0
         self._features: dict[str, Any] = {}
@@ -66,10 +87,10 @@ class LeRobotWriter:
         self._encoders: dict[str, Any] = {}
         self._contents: dict[str, io.BytesIO] = defaultdict(io.BytesIO)  # and what those hold so far
 
-    def add(self, episode: Episode, split: str = "train") -> None:
-        """Append an episode. All those of one split must come together."""
-        steps = len(episode.action)
-        observed = {name: episode.observations[key] for key, name in self.names.items()}
+    def add(self, episode: Episode, split: str = "train", copied: Mapping[str, Any] | None = None) -> None:
+        """Append an episode, with any `copied` Arrow columns. All those of one split must come together."""
+        steps, copied = len(episode.action), dict(copied or {})
+        observed = {name: episode.observations[key] for key, name in self.columns.items()}
         observed = {
             name: rows if name in self.cameras else rows.reshape(len(rows), -1).astype(np.float32)
             for name, rows in observed.items()
@@ -94,7 +115,11 @@ class LeRobotWriter:
         }
         self._features = {name: self._feature(name, rows) for name, rows in columns.items()}
         stored = {name: self._cells(rows) for name, rows in columns.items() if name not in self.videos}
-        self._append("data", stored)
+        self._append("data", stored | copied)
+        for name, cells in copied.items():
+            with suppress(CanterError):  # text, ragged rows and empty cells have no statistics
+                if is_numeric(cells.type) and np.isfinite(rows := to_numpy(cells, name)).all():
+                    columns[name] = rows.astype(np.float64)
         known = all(len(rows) > steps for rows in observed.values())
         final = {"episode_index": [self.episodes], "length": [steps], "known": [known]}
         final |= {"success": self.arrow.array([episode.success], self.arrow.bool_())}
@@ -108,7 +133,7 @@ class LeRobotWriter:
 
     def _feature(self, name: str, rows: np.ndarray) -> dict[str, Any]:
         if name not in self.cameras:
-            return {"dtype": rows.dtype.name, "shape": rows.shape[1:] or [1], "names": None}
+            return {"dtype": rows.dtype.name, "shape": rows.shape[1:] or [1], "names": self.names.get(name)}
         feature = {"dtype": "image", "shape": rows.shape[1:], "names": ["height", "width", "channels"]}
         details = dict(zip(("height", "width", "channels"), rows.shape[1:], strict=True))
         details |= {"fps": self.fps, "codec": "h264", "pix_fmt": "yuv420p", "is_depth_map": False}
@@ -182,6 +207,8 @@ class LeRobotWriter:
         write_atomic(self.out / "meta/tasks.parquet", tasks.set_index("task").to_parquet())
         write_json(self.out / "meta/stats.json", {k: self._stats(k, m) for k, m in self._totals.items()})
         write_json(self.out / "meta/canter.json", self.own)
+        for name, data in self.inherited.files.items():
+            write_atomic(self.out / name, data)
         self.parquet.write_table(self.arrow.Table.from_pylist(self._listed), self._contents["meta/episodes"])
         self._publish("meta/episodes")
         write_json(self.out / "meta/info.json", self._info())
@@ -198,7 +225,7 @@ class LeRobotWriter:
     def _info(self) -> dict[str, Any]:
         return {
             "codebase_version": "v3.0",
-            "robot_type": None,
+            "robot_type": self.inherited.robot_type,
             "total_episodes": self.episodes,
             "total_frames": self.frames,
             "total_tasks": len(self.tasks),
@@ -209,7 +236,7 @@ class LeRobotWriter:
             "splits": {name: f"{numbers[0]}:{numbers[-1] + 1}" for name, numbers in self.splits.items()},
             "data_path": f"data/{PLACE}.parquet",
             "video_path": f"videos/{{video_key}}/{PLACE}.mp4" if self.videos else None,
-            "features": self._features,
+            "features": self._features | self.inherited.features,
         }
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from canter.buffers.formats.base import MAX_DEPTH, MAX_EPISODES, RawEpisode, Source, succeeded
-from canter.buffers.formats.files import files_in, load_json, reading
+from canter.buffers.formats.files import files_in, load_json, reading, some
 from canter.buffers.formats.images import array_frames, decode_picture, is_camera
 from canter.buffers.formats.tfrecord import MAX_RECORD_BYTES, index_records, read_example
 from canter.utils.errors import CanterError
@@ -61,6 +61,15 @@ class Rlds(Source):
                 self.places += [(path, position, size) for position in range(size)]
             self.splits[split["name"]] = list(range(first, len(self.places)))
 
+    def check(self, numbers: Sequence[int], cameras: Collection[str]) -> Iterator[str]:
+        listed = {path for path, _, _ in self.places}
+        shards = [path for path in self.files if ".tfrecord" in path.name and path.stat().st_size]
+        if unlisted := [path.name for path in shards if path not in listed]:
+            yield f"{self.root}: dataset_info.json does not list {some(unlisted)}, which are not read."
+
+    def frame_files(self, used: Collection[Path]) -> list[Path]:
+        return [path for path in self.files if path in used or path.suffix == ".json"]
+
     def read(self, number: int) -> RawEpisode:
         path, position, size = self.places[number]
         with reading(path):
@@ -83,11 +92,14 @@ class Rlds(Source):
             elif leaf.dtype == "string":
                 if re.search(r"instruction(_\d)?$", key) and len(values[stored]) == count:
                     said[key] = [line.decode(errors="replace") for line in values[stored]]
+                episode.other.append(key)
             elif is_camera(leaf.shape, np.dtype(leaf.dtype)):
                 episode.cameras[key] = partial(_tensor_frames, values[stored], leaf, count)
             else:
                 episode.columns[key] = partial(_tensor, values[stored], leaf, count)
-        episode.instruction = next((lines for _, lines in sorted(said.items()) if any(lines)), "")
+        if spoken := next((key for key in sorted(said) if any(said[key])), None):
+            episode.instruction = said[spoken]
+        episode.other = [key for key in episode.other if key != spoken and any(values[f"steps/{key}"])]
         episode.reward, episode.terminated = episode.flat("reward"), episode.flat("is_terminal")
         if count > 1 and self._ends_with_observation(episode):
             episode.steps, episode.final = count - 1, True
@@ -99,6 +111,11 @@ class Rlds(Source):
                 episode.success = bool(value[0])
             elif key == "episode_metadata/file_path" and value and episode.success is None:
                 episode.success = succeeded(value[0].decode(errors="replace"))
+        for stored, leaf in self.leaves.items():
+            if stored.startswith(("steps/observation", "steps/action")) and stored not in values:
+                reason = "is declared in features.json, but is absent or ragged"
+                if leaf.dtype == "uint8" or (leaf.dtype != "string" and not leaf.image):
+                    episode.withhold(stored.removeprefix("steps/"), reason, camera=leaf.image)
         return episode
 
     def _ends_with_observation(self, episode: RawEpisode) -> bool:

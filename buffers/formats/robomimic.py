@@ -1,11 +1,14 @@
 """robomimic's HDF5, as also written by LIBERO, RoboCasa and Isaac Lab: data/demo_N in one file."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 
-from canter.buffers.formats.base import RawEpisode, Source, number_by_name
+from canter.buffers.formats.base import RawEpisode, Source, number_by_name, shared_maximum
 from canter.buffers.formats.hdf5 import add_arrays, arrays_in, open_hdf5, text
 from canter.utils.errors import CanterError
+
+ROBOSUITE = 1  # as a `type` in env_args
 
 
 class Robomimic(Source):
@@ -43,6 +46,8 @@ class Robomimic(Source):
             after = RawEpisode(self.root, 1)
             add_arrays(after, {key: arrays[f"next_{key}"] for key in observed}, start=episode.steps - 1)
             episode.append_final(after)
+        if demo.attrs.get("num_samples", episode.steps) != episode.steps:
+            episode.problems.append("have a num_samples other than their number of actions, which is used")
         episode.reward, episode.terminated = episode.flat("rewards"), episode.flat("dones")
         if "success" in demo.attrs:
             episode.success = bool(demo.attrs["success"])
@@ -50,3 +55,17 @@ class Robomimic(Source):
             episode.success = bool(episode.reward.max(initial=0) >= 1)
         episode.instruction = json.loads(demo.attrs.get("ep_meta", "{}")).get("lang") or self.instruction
         return episode
+
+    def timed_out(self, episode: RawEpisode) -> bool:
+        """robomimic may set `dones` at the end of every demonstration, however it ended."""
+        args = self.env_args or {}
+        if args.get("type") == ROBOSUITE and not episode.success:  # its tasks never end in failure
+            return True
+        limits = [args.get("env_kwargs", {}).get(key) for key in ("horizon", "max_episode_steps")]
+        return episode.steps in limits or episode.steps == self._longest
+
+    @cached_property
+    def _longest(self) -> int | None:
+        with open_hdf5(self.root) as file:
+            flags = (file["data"].get(f"{name}/dones") for name in self.demos.values())
+            return shared_maximum(each.size for each in flags if each is not None)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +11,8 @@ from pathlib import Path
 from canter.buffers.cache import progress
 from canter.buffers.dataset_config import DatasetConfig
 from canter.buffers.episode import replay_episodes
-from canter.buffers.formats.lerobot_writer import UNKNOWN_FPS, LeRobotWriter, check_empty
+from canter.buffers.formats.lerobot_writer import LeRobotWriter, check_empty
 from canter.utils.errors import CanterError
-
-# Bookkeeping that the writer derives again.
-_REWRITTEN = re.compile(r"index$|^timestamp$|^next\.|^rewards?$|^dones?$|^truncations$|(^|\.)is_")
 
 
 def main(arguments: list[str]) -> None:
@@ -55,11 +51,11 @@ def _config(args: argparse.Namespace, settings: list[str]) -> DatasetConfig:
         from canter.cfgs.resolve import resolve
 
         cfg = resolve(load_config(*settings)).dataset
-    cfg.path = args.path
+    cfg = replace(cfg, path=args.path)
     if args.episodes is not None:
-        cfg.episodes = args.episodes.split(",")
+        cfg = replace(cfg, episodes=args.episodes.split(","))
     if args.cameras is not None:
-        cfg.cameras = [] if args.cameras.lower() == "none" else args.cameras.split(",")
+        cfg = replace(cfg, cameras=[] if args.cameras.lower() == "none" else args.cameras.split(","))
     return cfg
 
 
@@ -77,29 +73,19 @@ def _info(args: argparse.Namespace, cfg: DatasetConfig) -> None:
 
 
 def _convert(args: argparse.Namespace, cfg: DatasetConfig) -> None:
+    from canter.buffers.conversion import Conversion
     from canter.buffers.dataset import Dataset
 
     check_empty(args.out)
     dataset = Dataset(replace(cfg, split=cfg.split or "all"), cached=False, spare=cfg.state is None)
-    first = dataset.parts[0]
     if any(args.out.resolve().is_relative_to(part.source.root) for part in dataset.parts):
         raise CanterError(f"{args.out} is inside the dataset. Choose another place to write to.")
-    rewards = any(part.rewarded for part in dataset.parts)
-    spec, task = dataset.spec, args.task or first.source.root.stem
+    conversion = Conversion(dataset)
     with _staged(args.out) as folder:
-        writer = LeRobotWriter(folder, spec, task, args.video, rewards, dataset.env_args, first.shaping.spare)
-        for split in "train", "valid":
-            for episode in progress(dataset.episodes(split), f"Writing {split}", dataset.count(split)):
-                writer.add(episode, split)
-        writer.commit()
+        writer = conversion.write(folder, args.task or dataset.parts[0].source.root.stem, args.video)
     print(f"Wrote {writer.episodes} episodes, {writer.frames} frames to {args.out}")
-    for part in dataset.parts:
-        if unread := [key for key in part.shaping.unread if not _REWRITTEN.search(key)]:
-            print(f"Not written, unless {part.prefix}.vectors names them: {', '.join(unread)}")
-    if spec.fps is None:
-        print(f"The source has no frame rate, so LeRobot is told {UNKNOWN_FPS}. Set it with dataset.fps=N.")
-    for problem in dataset.problems:
-        print(problem)
+    for note in [*conversion.notes(), *dataset.problems]:
+        print(note)
 
 
 def _export(args: argparse.Namespace) -> None:

@@ -1,6 +1,5 @@
 """What `canter data info` shows."""
 
-from collections import deque
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,10 @@ import numpy as np
 
 from canter.buffers.cache import progress
 from canter.buffers.dataset import Dataset
+from canter.buffers.dataset_config import advise
+from canter.buffers.faults import blame
 from canter.buffers.formats.files import load_json
-from canter.buffers.frames import decode
+from canter.buffers.frames import undecodable
 from canter.buffers.part import Part
 from canter.utils.errors import CanterError
 
@@ -30,11 +31,8 @@ def summarise(dataset: Dataset, check: bool) -> dict[str, Any]:
     if not spec.observations.keys() - {"instruction"}:
         problems.append("Nothing is observed. To train, set dataset.state from the columns.")
     for part in dataset.parts if check else ():
-        for span in progress(part.spans, "Decoding"):
-            try:
-                deque(decode(part, span, list(part.shaping.cameras)), maxlen=0)
-            except CanterError as error:
-                problems.append(str(error).replace("\n", " "))
+        if faults := undecodable(part, progress(part.spans, "Decoding"), list(part.shaping.cameras)):
+            problems += advise(part.prefix, blame(faults, len(part.spans), whole=True)).splitlines()
     example = first.raw(first.spans[0].number)
     numbers = {span.number for span in first.spans}
     outcomes = [span.success for span in spans if span.success is not None]
@@ -49,10 +47,15 @@ def summarise(dataset: Dataset, check: bool) -> dict[str, Any]:
         "successful": sum(outcomes) if outcomes else None,
         "rewards": first.rewarded,
         "features": {
-            name: {"shape": feature.shape, "dtype": feature.dtype, "from": origins.get(name, [])}
+            name: {
+                "shape": feature.shape,
+                "dtype": feature.dtype,
+                "from": origins.get(name, []),
+                "names": spec.names_of(name) or None,
+            }
             for name, feature in features.items()
         },
-        "columns": [*example.columns, *example.cameras],
+        "columns": [*example.columns, *example.cameras, *example.other],
         "instructions": spec.instructions,
         "env_args": dataset.env_args,
         "stats": spec.stats,
@@ -104,6 +107,8 @@ def describe(summary: dict[str, Any]) -> str:
             "",
             f"{name}: {feature['dtype']} {list(feature['shape'])} from {', '.join(feature['from'])}",
         ]
+        if feature["names"]:
+            lines.append(f"  names  {', '.join(feature['names'])}")
         for kind, values in summary["stats"][name].items():
             shown = "".join(f"{value:>11.4g}" for value in values[:8])
             lines.append(f"  {kind:<5}{shown}{' ...' if len(values) > 8 else ''}")
