@@ -3,7 +3,7 @@ LEROBOT_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint types docs bench gpu
+.PHONY: install demo test lint types docs compat bench gpu
 
 install: $(VENV)/installed
 
@@ -32,6 +32,10 @@ types: install
 
 docs: install
 	$(BIN)/python -c "from canter.cfgs.help import reference_page; print(reference_page(), end='')" > docs/configuration.md
+
+# Every extra in a new environment, then the tests on the oldest torch. ARGS=--help lists its parts.
+compat:
+	$(PYTHON) .ci/compat.py $(ARGS)
 
 # About 25 minutes, on cores that do nothing else.
 bench: install .venv-peers/installed .venv-lerobot/installed

@@ -2,10 +2,15 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib import metadata
+from itertools import chain
 
+from packaging.requirements import Requirement
 from support import ROOT
 
 from canter import Run
@@ -40,6 +45,15 @@ def test_an_install_from_a_git_url_trains_elsewhere(tmp_path):
         [*command[:-1], "run_dir=served", "learner.local_actors=1"], cwd=work, env=environment, check=True
     )
     assert Run(work / "served").rows("eval/")[-1]["update"] >= 16  # an actor may run ahead of the budget
+
+
+def test_the_pins_are_in_the_declared_ranges_and_every_extra_has_a_check():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    pins = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "requirements.txt").read_text(), re.MULTILINE))
+    extras = project["optional-dependencies"]
+    for needed in map(Requirement, chain(project["dependencies"], *extras.values())):
+        assert pins.get(needed.name, metadata.version(needed.name)) in needed.specifier, needed
+    assert set(runpy.run_path(str(ROOT / ".ci/compat.py"))["USES"]) == {"core", *extras}
 
 
 def test_imports_run_one_way():
