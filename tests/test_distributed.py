@@ -12,7 +12,8 @@ import torch
 from imitation_support import column, imitate, settings
 from support import weights
 
-from canter import Run
+from canter import CanterError, Run
+from canter.training.ranks import Ranks
 
 # Every source of randomness, uneven padding, and several parts per batch.
 OPTIONS = [
@@ -101,6 +102,23 @@ def test_accelerate_gives_one_run_like_one_process_and_waits_for_a_slow_evaluati
     (config,) = (tmp_path / "output").rglob("config.yaml")
     assert done.stdout.count("machine  2 x cpu") == 1
     assert_like_one_process(Run(config.parent), imitate(tmp_path / "alone", "act", *options), tmp_path)
+
+
+def test_accelerates_cpu_flag_never_gives_one_process_in_place_of_two(monkeypatch):
+    from accelerate.commands.launch import launch_command_parser
+    from accelerate.utils.launch import prepare_simple_launcher_cmd_env
+
+    def ranks(count):
+        flags = ["--cpu", f"--num_processes={count}", "--num_machines=1", "--mixed_precision=no"]
+        arguments = launch_command_parser().parse_args([*flags, "--dynamo_backend=no", "train.py"])
+        arguments.use_cpu = True
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", prepare_simple_launcher_cmd_env(arguments)[1])
+            return Ranks("cpu").count
+
+    assert ranks(1) == 1
+    with pytest.raises(CanterError, match="torchrun --nproc-per-node"):
+        ranks(2)
 
 
 def test_torchrun_stops_on_one_ranks_signal_and_resumes_with_the_same_data(tmp_path):

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 from torch import distributed as dist
 
-from canter.utils.errors import require
+from canter.utils.errors import CanterError, require
 
 # The others wait for as long as rank 0 evaluates or saves. A rank that dies is noticed by its closed socket.
 PATIENCE = timedelta(days=7)
@@ -22,6 +22,12 @@ class Ranks:
             self.rank, self.count = state.process_index, state.num_processes
             # Agreeing on the CPU never makes a GPU wait.
             self._group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        elif os.environ.get("ACCELERATE_USE_CPU") == "True" and "MASTER_ADDR" in os.environ:
+            # Accelerate sets that address when it is asked for several processes.
+            raise CanterError(
+                "`accelerate launch --cpu` starts one process, whatever --num_processes says. "
+                "For several, run: torchrun --nproc-per-node N train.py ... device=cpu"
+            )
 
     @property
     def is_main(self) -> bool:
