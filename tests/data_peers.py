@@ -56,6 +56,38 @@ def lerobot_read(folder):
         np.savez(root.with_suffix(".npz"), **columns)
 
 
+def lerobot_write_annotated(folder):
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    features = {
+        "observation.state": {"dtype": "float32", "shape": (2,), "names": ["pan", "lift"]},
+        "action": {"dtype": "float32", "shape": (2,), "names": {"motors": ["dx", "dy"]}},
+        "next.cost": {"dtype": "float32", "shape": (1,), "names": None},
+        "grid": {"dtype": "float32", "shape": (2, 3), "names": None},
+        "note": {"dtype": "string", "shape": (1,), "names": None},
+    }
+    dataset = LeRobotDataset.create("local/set", 30, features, folder / "set", robot_type="arm")
+    for e, steps in enumerate(LENGTHS):
+        for step in range(steps):
+            numbers = {
+                k: rng.normal(size=f["shape"]).astype("f4") for k, f in features.items() if k != "note"
+            }
+            dataset.add_frame(numbers | {"note": f"step {step}", "task": f"task {e % 2}"})
+        dataset.save_episode()
+    dataset.finalize()
+
+
+def lerobot_compare(folder):
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    source, converted = (LeRobotDataset("local/set", folder / name) for name in ("set", "converted"))
+    assert (len(converted), converted.meta.robot_type) == (len(source), "arm")
+    assert converted.meta.names["action"] == ["dx", "dy"]
+    for index in range(len(source)):
+        for key, value in source[index].items():
+            np.testing.assert_array_equal(converted[index][key], value, key)
+
+
 def tfds_write(folder):
     import tensorflow_datasets as tfds
 

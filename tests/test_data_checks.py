@@ -37,9 +37,7 @@ def problems(path, **settings):
 @pytest.mark.parametrize("form", ["jpeg", "ragged jpeg", "wider", "absent"])
 def test_a_minari_vector_that_is_not_what_its_space_declares(form, tmp_path):
     root = make.minari(tmp_path, lengths=[3]) / "data"
-    spaces = {"z": {"type": "Box", "shape": [2]}, "a": {"type": "Box", "dtype": "uint8", "shape": [3]}}
-    space = json.dumps({"type": "Dict", "subspaces": spaces})
-    edit_json(root / "metadata.json", lambda metadata: metadata.update(observation_space=space))
+    respace(root, a={"type": "Box", "dtype": "uint8", "shape": [3]})
     jpeg = np.frombuffer(make.encode(np.uint8([1, 2, 3]), "JPEG"), np.uint8)
     stored = {"jpeg": np.stack([jpeg] * 4), "wider": np.zeros((4, 5), np.uint8)}
     put(root / "main_data.hdf5", {"episode_0/observations/a": stored.get(form)})
@@ -52,6 +50,36 @@ def test_a_minari_vector_that_is_not_what_its_space_declares(form, tmp_path):
         next(load(root, state=["z"]).episodes()).observations["state"].tolist()
         == states(0, 4)[:, :2].tolist()
     )
+
+
+def respace(root, **spaces):
+    """Change some of the observation spaces that a Minari dataset declares."""
+
+    def change(metadata):
+        (whole := json.loads(metadata["observation_space"]))["subspaces"].update(spaces)
+        metadata["observation_space"] = json.dumps(whole)
+
+    edit_json(root / "metadata.json", change)
+
+
+def test_a_minari_grid_that_jpeg_has_blurred_is_refused(tmp_path):
+    root = make.minari(tmp_path, lengths=[3]) / "data"
+    respace(root, view={"type": "Box", "dtype": "uint8", "shape": [7, 7, 3]})
+    jpeg = list(make.encode(frames(0, 1)[0, :7, :7], "JPEG"))
+    put(root / "main_data.hdf5", {"episode_0/observations/view": np.uint8([jpeg] * 4)})
+    assert "'observations/view' is too small a grid" in refusal(root)
+
+
+def test_a_minari_picture_of_floats_is_a_camera_in_arrow_too(tmp_path):
+    root = make.minari(tmp_path, lengths=[3], storage="parquet") / "data"
+    respace(root, view={"type": "Box", "dtype": "float32", "shape": [32, 48, 3]})
+    flat = frames(0, 4).reshape(4, -1) / 255
+    edit_table(
+        root / "0/part-0.parquet",
+        observations=lambda rows: [row | {"view": flat[n]} for n, row in enumerate(rows)],
+    )
+    seen = next(load(root).episodes()).observations
+    assert (seen["state"].shape, shown(seen["pixels"]).tolist()) == ((4, 3), [0, 1, 2, 3])
 
 
 def test_encoded_pictures_never_become_state(tmp_path):

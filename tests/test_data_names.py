@@ -204,6 +204,7 @@ def annotated(root):
         "next.cost": np.where(np.arange(count) == 6, np.nan, np.arange(count) / 3),
         "next.success": np.arange(count) == 4,
         "annotation.human.task": [1] * count,
+        "contacts": [[0.5] * steps for steps in make.LENGTHS for _ in range(steps)],
         "note": [f"étape {n}" for n in range(count)],
     }
     edit_table(next((root / "data").rglob("*.parquet")), **{k: lambda _, v=v: v for k, v in columns.items()})

@@ -89,6 +89,14 @@ def test_lerobot_reads_what_canter_writes(tmp_path, monkeypatch):
         np.testing.assert_allclose(theirs["action mean"], ours["action"].mean(0), rtol=1e-6)
 
 
+def test_lerobot_reads_names_and_copied_columns(tmp_path):
+    run = peer("LEROBOT_PYTHON")
+    run("lerobot_write_annotated", tmp_path)
+    main(["convert", str(tmp_path / "set"), str(tmp_path / "converted")])
+    assert load(tmp_path / "converted").spec.names == {"state": ["pan", "lift"], "action": ["dx", "dy"]}
+    run("lerobot_compare", tmp_path)
+
+
 def test_what_tfds_writes(tmp_path):
     peer("TFDS_PYTHON")("tfds_write", tmp_path)
     dataset = load(tmp_path / "set", vectors={"joints": ["joints"]}, only_successful=True)

@@ -4,7 +4,8 @@ import itertools
 import json
 import re
 import zipfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from canter.buffers.formats.base import RawEpisode, Source
-from canter.buffers.formats.files import Inconsistent, files_in, reading, some
+from canter.buffers.formats.files import Inconsistent, files_in, load_json, reading, some
 from canter.buffers.formats.images import array_frames, is_camera, video_frames
 from canter.utils.errors import CanterError, require
 
@@ -39,14 +40,16 @@ class DiffusionZarr(Source):
         self._data = data = ends[0].parents[1] / "data"  # a zip may hold the whole in a folder
         self.arrays: dict[str, Any] = {}
         self.unreadable: dict[str, tuple[str, bool]] = {}  # each one's reason, and whether it is a camera
-        for node in sorted(node for node in nodes - {node.parent for node in nodes} if data in node.parents):
-            key, metadata = str(node.relative_to(data)), self._metadata(node)
+        leaves = sorted(node for node in nodes - {node.parent for node in nodes} if data in node.parents)
+        described = self._read_metadata([*leaves, ends[0]])
+        for node in leaves:
+            key, metadata = str(node.relative_to(data)), described[node]
             try:
                 self.arrays[key] = _open_array(store, node, metadata)
             except ValueError as error:  # this matters only if the array is used
                 camera = is_camera(metadata.get("shape", [])[1:], np.uint8)
                 self.unreadable[key] = f"cannot be decoded ({error})", camera
-        array = _open_array(store, ends[0], self._metadata(ends[0]))
+        array = _open_array(store, ends[0], described[ends[0]])
         self._check_chunks(array, 0, array.shape[0])
         self.ends = [0, *array[:].tolist()]
         self.numbers = list(range(len(self.ends) - 1))
@@ -58,13 +61,14 @@ class DiffusionZarr(Source):
         self.cameras = sorted({path.stem for path in recorded})
         self.files += recorded
 
-    def _metadata(self, node: PurePosixPath) -> dict[str, Any]:
-        name = f"{node}/.zarray" if f"{node}/.zarray" in self.stored else f"{node}/zarr.json"
-        with reading(self.root / name if self.root.is_dir() else self.root):
-            if self.root.is_dir():
-                return json.loads((self.root / name).read_bytes())
-            with zipfile.ZipFile(self.root) as archive:
-                return json.loads(archive.read(name))
+    def _read_metadata(self, nodes: Iterable[PurePosixPath]) -> dict[PurePosixPath, dict[str, Any]]:
+        """Each node's .zarray or zarr.json. A zip is opened only once, since its index can be large."""
+        found = {}
+        with nullcontext() if self.root.is_dir() else zipfile.ZipFile(self.root) as archive:
+            for node in nodes:
+                name = f"{node}/.zarray" if f"{node}/.zarray" in self.stored else f"{node}/zarr.json"
+                found[node] = json.loads(archive.read(name)) if archive else load_json(self.root / name)
+        return found
 
     def check(self, numbers: Sequence[int], cameras: Collection[str]) -> Iterator[str]:
         chunks = (PurePosixPath(name) for name in self.stored if re.search(r"/\d[\d.]*$", name))

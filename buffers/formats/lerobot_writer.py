@@ -117,8 +117,10 @@ class LeRobotWriter:
         stored = {name: self._cells(rows) for name, rows in columns.items() if name not in self.videos}
         self._append("data", stored | copied)
         for name, cells in copied.items():
-            with suppress(CanterError):  # text, ragged rows and empty cells have no statistics
-                if is_numeric(cells.type) and np.isfinite(rows := to_numpy(cells, name)).all():
+            with suppress(CanterError):  # text, ragged rows, empty cells and NaN have no statistics
+                rows = to_numpy(cells, name) if is_numeric(cells.type) else np.empty(0)
+                size = steps * np.prod(self.inherited.features[name].get("shape") or 1)
+                if rows.size == size and np.isfinite(rows).all():
                     columns[name] = rows.astype(np.float64)
         known = all(len(rows) > steps for rows in observed.values())
         final = {"episode_index": [self.episodes], "length": [steps], "known": [known]}

@@ -16,6 +16,8 @@ from canter.buffers.formats.hdf5 import add_arrays, arrays_in, open_hdf5, text
 from canter.buffers.formats.images import is_camera
 from canter.utils.errors import CanterError, require, unknown
 
+SMALLEST_JPEG = 32  # Minari itself decodes only spaces of at least this height and width
+
 
 class Minari(Source):
     format = "minari"
@@ -74,7 +76,7 @@ class Minari(Source):
 
     def _hint(self, key: str) -> str:
         lossy = self.storage == "hdf5" and self.spaces[key].get("dtype") == "uint8"
-        return " (Minari 0.5.3 saves uint8 vectors as lossy JPEG, which loses their values)" * lossy
+        return " (Minari 0.5.3 saves uint8 arrays as lossy JPEG, which loses their values)" * lossy
 
     def check(self, numbers: Sequence[int], cameras: Collection[str]) -> Iterator[str]:
         if self.storage == "hdf5":
@@ -93,6 +95,11 @@ class Minari(Source):
             said = [text(line) for line in arrays[self.text][()]] if self.text else ""
             episode = RawEpisode(path, len(arrays["rewards"]), final=True, instruction=said)
             add_arrays(episode, arrays, encoded=self.images)
+            for key in self.images.keys() & arrays.keys() if self.strict else ():
+                if arrays[key].ndim < 3 and min(self.images[key][:2]) < SMALLEST_JPEG:
+                    episode.withhold(
+                        key, f"is too small a grid to be a picture{self._hint(key)}", camera=True
+                    )
             return episode
 
     def _read_arrow(self, number: int) -> RawEpisode:
@@ -107,8 +114,9 @@ class Minari(Source):
         episode = RawEpisode(paths[0], len(table) - 1, final=True, instruction=said)
         for key, column in cells.items():
             where = f"{paths[0]}: '{key}'"
-            if key in self.images:
-                episode.cameras[key] = partial(pictures, column, where, self.images[key])
+            shape = self.images.get(key) or (self.strict and _float_picture_shape(self.spaces.get(key, {})))
+            if shape:
+                episode.cameras[key] = partial(pictures, column, where, shape)
             elif is_numeric(column.type):
                 padded = not key.startswith(("observations", "infos"))
                 episode.columns[key] = partial(to_numpy, column[: len(column) - padded], where)
@@ -152,3 +160,9 @@ def _picture_shape(space: dict[str, Any]) -> list[int] | None:
     shape = space.get("shape", [])
     shape = [*shape, 1] if len(shape) == 2 else shape
     return shape if space.get("dtype") == "uint8" and is_camera(shape, np.uint8) else None
+
+
+def _float_picture_shape(space: dict[str, Any]) -> list[int] | None:
+    """Arrow flattens every Box, so only the space shows that a column of floats is a picture."""
+    shape = space.get("shape", [])
+    return shape if str(space.get("dtype")).startswith("float") and is_camera(shape, np.float32) else None
