@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.utils.options import option
+from canter.utils.spec import Spec
 
 
 def is_hub_id(path: str) -> bool:
@@ -95,15 +96,15 @@ class DatasetConfig(PartConfig):
         return mixed if self.path is None else {"dataset": self, **mixed}
 
 
-def as_trained(saved: dict[str, Any], cameras: bool) -> dict[str, Any]:
+def as_trained(saved: dict[str, Any], spec: Spec | None) -> dict[str, Any]:
     """A run's saved `dataset` settings, completed so that a run in format 1 reads its data as it did.
 
-    Such a run matched numbers by position and made fewer checks. `cameras` says whether it observed any,
-    since it may have skipped some that can be decoded now.
+    Such a run matched numbers by position and made fewer checks. Its `spec`, if it saved one, shows
+    whether it saw cameras: it may have skipped some that can be decoded now.
     """
     if "use_stored_names" in saved:
         return saved
     before: dict[str, Any] = {"use_stored_names": False, "strict": False}
-    if not cameras:
+    if spec is not None and not any(feature.is_image for feature in spec.observations.values()):
         before["cameras"] = []
     return saved | before | {"mix": {name: part | before for name, part in saved.get("mix", {}).items()}}

@@ -17,7 +17,7 @@ from canter.buffers.dataset import open_dataset
 from canter.buffers.dataset_config import DatasetConfig, PartConfig, as_trained
 from canter.buffers.hub import pinned
 from canter.utils.errors import CanterError
-from canter.utils.spec import Window
+from canter.utils.spec import Feature, Spec, Window
 
 
 def put(path, arrays):
@@ -164,7 +164,9 @@ def test_zarr_cameras_in_picture_codecs(name, tmp_path):
     encode = getattr(pytest.importorskip("imagecodecs"), f"{name}_encode")
     path = with_codec(tmp_path / "umi", {"id": f"imagecodecs_{name}", "level": 99}, encode)
     assert shown(next(load(path).episodes()).observations["pixels"]).tolist() == [0, 1, 2]
-    skipped = open_dataset(DatasetConfig(**as_trained({"path": path}, cameras=False)))
+    skipped = open_dataset(
+        DatasetConfig(**as_trained({"path": path}, Spec({"state": Feature((3,))}, [], [])))
+    )
     assert list(skipped.spec.observations) == ["state"]
 
 
