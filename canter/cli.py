@@ -1,6 +1,7 @@
 """The `canter` command."""
 
 import errno
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -42,3 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt as stop:
         sys.exit(128 + (stop.signal if isinstance(stop, Interrupted) else 2))
+    finally:
+        if (
+            arguments is None
+        ):  # the process is about to end, and would spend a second looking for garbage first
+            gc.freeze()

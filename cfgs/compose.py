@@ -3,38 +3,54 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
-from unittest import mock
+from typing import Any, cast
 
 import hydra
 import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
-from hydra.plugins.config_source import ConfigSource
-from omegaconf import DictConfig, errors
+from omegaconf import DictConfig, OmegaConf, errors
 
 from canter.cfgs.registry import AGENTS, ENVS, register_spellings
+from canter.cfgs.sources import register_sources, with_search_path
 from canter.cfgs.train import TrainConfig
 from canter.utils.errors import CanterError, unknown
-from canter.utils.imports import import_source
+from canter.utils.imports import absolute, import_source
 from canter.utils.options import walk
 
 
 def load_config(*overrides: str) -> DictConfig:
     """Compose a config as the command line would. It can be changed further before `train`."""
-    overrides = tuple(map(quoted, overrides))
     with explained():
-        prepare(overrides)
-        previous = GlobalHydra.instance().hydra  # a notebook's own, or that of a running sweep
+        arguments = prepare(overrides)
+        previous = GlobalHydra.instance().hydra  # a notebook or a running sweep may have its own
         GlobalHydra.instance().clear()
         try:
             with hydra.initialize_config_module("canter.cfgs", version_base="1.3"):
-                cfg = hydra.compose("train", list(overrides))
+                cfg = hydra.compose("train", arguments)
         finally:
             GlobalHydra.instance().hydra = previous
-    note_overrides(cfg, overrides)
+    note_overrides(cfg, arguments)
     return cfg
+
+
+def parse_settings(overrides: Sequence[str]) -> dict[str, Any]:
+    """`key=value` arguments by dotted key, for changing a saved config. Code is named by its full path."""
+    settings = {}
+    with explained():
+        for override in OverridesParser.create().parse_overrides(list(map(quoted, overrides))):
+            if override.is_delete() or override.is_sweep_override():
+                raise CanterError(
+                    f"{override.input_line!r} is not a setting. Write key=value, with one value."
+                )
+            key, value = override.key_or_group, override.value()
+            settings[key] = cast(Any, OmegaConf.to_container(OmegaConf.create([value]), resolve=True))[0]
+    for key in settings.keys() & {"env.factory", "operator"}:
+        settings[key] = absolute(settings[key]) if ":" in str(settings[key]) else settings[key]
+    if "plugins" in settings:
+        settings["plugins"] = list(map(absolute, _plugin_list(settings["plugins"])))
+    return settings
 
 
 def quoted(override: str) -> str:
@@ -45,7 +61,7 @@ def quoted(override: str) -> str:
         key, _, value = override.partition("=")
         if not re.fullmatch(r"[+~]*[\w./@-]+", key, re.ASCII) or not value:
             raise CanterError(f"{override!r} is not a setting. Write key=value.") from None
-        if re.search(r"""[,"\\]|^[\[{']|\$\{""", value):  # more than plain text may be meant
+        if re.search(r"""[,"\\]|^[\[{']|\$\{""", value):  # it may be a list, a sweep or an interpolation
             raise CanterError(
                 f"Cannot read {override!r}. Close its brackets, and put text with commas or accents in inner "
                 f"""quotes, as in '{key}="a, é"' or '{key}=["a b","é"]'."""
@@ -54,17 +70,34 @@ def quoted(override: str) -> str:
     return override
 
 
-def prepare(overrides: Sequence[str]) -> None:
-    """Import the plugins and register the environments that `overrides` name."""
-    for override in OverridesParser.create().parse_overrides(list(overrides)):
+def prepare(overrides: Sequence[str], config_dir: str | None = None) -> list[str]:
+    """Import the plugins and register the environments that `overrides` name. Returns them as Hydra needs them."""
+    register_sources()
+    parsed = OverridesParser.create().parse_overrides(list(map(quoted, overrides)))
+    resumes = any(each.key_or_group == "resume" and each.value() is True for each in parsed)
+    arguments, search_path = [], []
+    for override in parsed:
+        key, line = override.key_or_group, str(override.input_line)
         value: Any = override.value()
-        if override.key_or_group == "plugins":
-            if not isinstance(value, list):
-                raise CanterError("plugins must be a list, such as 'plugins=[my_agent.py]'.")
-            for source in value:
-                import_source(str(source), "plugins")
-        elif override.key_or_group == "env":
+        if key == "plugins":
+            for source in _plugin_list(value):
+                import_source(source, "plugins")
+        elif key == "env":
             register_spellings(map(str, getattr(value, "list", [value])))
+        elif key == "hydra.searchpath" and isinstance(value, list):
+            search_path = list(map(str, value))
+            continue
+        elif resumes and (part := re.fullmatch(r"dataset\.mix\.([\w-]+)\.path", key)):
+            arguments.append(f"+dataset.mix={{{part[1]}:{{}}}}")  # only the saved config has this part
+            line = line.lstrip("+")
+        arguments.append(line)
+    return with_search_path(arguments, config_dir, search_path)
+
+
+def _plugin_list(value: Any) -> list[str]:
+    if not isinstance(value, list):
+        raise CanterError("plugins must be a list, such as 'plugins=[my_agent.py]'.")
+    return list(map(str, value))
 
 
 def note_overrides(cfg: DictConfig, overrides: Sequence[str]) -> None:
@@ -75,17 +108,11 @@ def note_overrides(cfg: DictConfig, overrides: Sequence[str]) -> None:
             cfg[f"{stem}_steps"] = None
 
 
-def _header(text: str, read: Any = ConfigSource._get_header_dict) -> Any:
-    """Hydra would miss a `# @package` line behind a byte order mark or a `---`."""
-    return read(text.lstrip("\ufeff-"))
-
-
 @contextmanager
 def explained() -> Iterator[None]:
     """Turn the errors of Hydra and OmegaConf into one message, with the nearest valid name."""
     try:
-        with mock.patch.object(ConfigSource, "_get_header_dict", staticmethod(_header)):
-            yield
+        yield
     except MissingConfigException as error:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         raise (unknown(group, name, error.options) if error.options else CanterError(str(error))) from None

@@ -1,18 +1,14 @@
 """`canter train`: Hydra's command line in front of `train`."""
 
-import atexit
-import gc
-import os
-import sys
-from unittest import mock
+import argparse
+from collections.abc import Callable
 
 import hydra
-from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-GC_THRESHOLD = gc.get_threshold()
+from canter.utils.process import command_line, quick_imports, variable
 
 
 def main(arguments: list[str]) -> None:
@@ -22,37 +18,34 @@ def main(arguments: list[str]) -> None:
         print(help_text([argument for argument in arguments if "=" in argument]))
         return
 
-    # torch's many objects all stay, so looking among them for garbage only delays the start and the exit.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    with quick_imports() as loaded:
+        _launch(arguments, lambda composed: job(composed, loaded))
 
-    from canter.cfgs.compose import explained, prepare, quoted
 
-    arguments = [quoted(each) if _is_override(each) else each for each in arguments]
-    if "hydra/sweeper=optuna" in arguments and not any("sweeper.direction=" in each for each in arguments):
-        # Beside the other overrides, since Hydra takes no flag between them.
-        arguments.insert(arguments.index("hydra/sweeper=optuna"), "hydra.sweeper.direction=maximize")
+def _launch(arguments: list[str], task: Callable[[DictConfig], float | None]) -> None:
+    from canter.cfgs.compose import explained, prepare
 
-    # Hydra composes everything once more only to read `hydra.mode`, which none of canter's own files set.
-    is_plain = all(_is_override(each) and "hydra" not in each for each in arguments)
-    get_mode = (lambda *_, **__: None) if is_plain else Hydra.get_mode
+    parser = argparse.ArgumentParser("canter train", add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd")
+    options, flags = parser.parse_known_args([each for each in arguments if not _is_override(each)])
+    overrides = list(filter(_is_override, arguments))
+    if "hydra/sweeper=optuna" in overrides and not any("sweeper.direction=" in each for each in overrides):
+        overrides.append("hydra.sweeper.direction=maximize")
 
     # Hydra reads sys.argv, and prints errors in its own way unless this variable is set.
     with (
-        mock.patch.object(sys, "argv", [sys.argv[0], *arguments]),
-        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-        mock.patch.object(Hydra, "get_mode", get_mode),
         explained(),
+        command_line([*prepare(overrides, options.config_dir), *flags]),
+        variable("HYDRA_FULL_ERROR", "1"),
     ):
-        prepare(list(filter(_is_override, arguments)))
-        hydra.main("pkg://canter.cfgs", "train", version_base="1.3")(job)()
+        hydra.main("pkg://canter.cfgs", "train", version_base="1.3")(task)()
 
 
 def _is_override(argument: str) -> bool:
-    return "=" in argument and not argument.startswith("-")
+    return ("=" in argument or argument.startswith("~")) and not argument.startswith("-")
 
 
-def job(composed: DictConfig) -> float | None:
+def job(composed: DictConfig, loaded: Callable[[], None]) -> float | None:
     """One run. Returns its score, which Hydra's sweepers optimise."""
     from canter.cfgs.compose import note_overrides
     from canter.cfgs.resolve import resolve
@@ -62,13 +55,10 @@ def job(composed: DictConfig) -> float | None:
     if launch.mode == RunMode.MULTIRUN or (composed.run_dir is None and launch.run.dir != "."):
         composed.run_dir = launch.runtime.output_dir
     cfg = resolve(composed, launch.runtime.cwd)
-    if not cfg.resume:  # or the saved config decides the environment
+    if not cfg.resume:  # on resume, the saved config decides the environment
         cfg.env.preload()
 
-    from canter.training.train import train  # after the checks, which should not wait for TorchRL to load
+    from canter.training.train import train  # loads TorchRL, so it comes after the checks
 
-    # Only before a sweep's first run, or an earlier run's garbage would stay for good.
-    if gc.get_threshold() != GC_THRESHOLD:
-        gc.freeze()
-        gc.set_threshold(*GC_THRESHOLD)
+    loaded()
     return train(cfg).score
