@@ -51,7 +51,10 @@ def storable(config: Any) -> dict[str, Any]:
 
 def hidden(data: dict[str, Any]) -> dict[str, Any]:
     """Settings for display, with `HIDDEN` for each credential. Runs of format 1 hold theirs as they are."""
-    return _without_credentials(data, lambda secret: HIDDEN)
+    data = _without_credentials(data, lambda secret: HIDDEN)
+    return _mapped(
+        data, lambda keys, value: _REFERENCE.sub(HIDDEN, value) if _referenced(keys, value) else value
+    )
 
 
 def restored(data: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +89,7 @@ def redacted(text: str) -> str:
 
 def _mapped(value: Any, change: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:
     if isinstance(value, dict):
-        return {key: _mapped(item, change, (*keys, str(key))) for key, item in value.items()}
+        return {key: _mapped(item, change, (*keys, *str(key).split("."))) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_mapped(item, change, (*keys, str(index))) for index, item in enumerate(value)]
     return change(keys, value)
@@ -169,8 +172,8 @@ def _keep(secret: str | int) -> str:
     """Store a credential that no variable holds. Its name is signed, so that it cannot confirm a guess."""
     try:
         name = f"CANTER_{sign(['credential', secret])[:10].upper()}_SECRET"
-        if not (private_folder() / "credentials" / name).exists():
-            write_private(f"credentials/{name}", json.dumps(secret).encode())
+        if not (path := private_folder() / "credentials" / name).exists():
+            write_private(path, json.dumps(secret).encode())
     except OSError as error:
         name = f"CANTER_{secrets.token_hex(5).upper()}_SECRET"
         log.warning(f"A credential cannot be kept ({error}). To resume, put it in the variable {name}.")

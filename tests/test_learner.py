@@ -18,6 +18,7 @@ from canter.agents.returns import n_step_return
 from canter.cli import main
 from canter.remote import inbox as inbox_module
 from canter.remote import learner as learner_module
+from canter.remote.access import Access
 from canter.remote.link import Absent
 from canter.remote.protocol import messages
 from canter.runs.replays import load_replays
@@ -144,9 +145,9 @@ def test_a_run_keeps_its_ratio_resumes_and_exports(tmp_path, agent):
     exported = (json.loads((tmp_path / "out" / name / "meta/info.json").read_text()) for name in replays)
     assert [info["total_frames"] for info in exported] == [80, 24]
 
-    token = json.loads((tmp_path / "actor.token").read_text())["token"].encode()
+    token = Access.read(tmp_path / "actor.token").token.encode()
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert [path.name for path in files if token in path.read_bytes()] == ["actor.token"]
+    assert [path.name for path in files if token in path.read_bytes()] == []
 
 
 def test_running_freely_ignores_the_ratio(tmp_path):

@@ -1,5 +1,6 @@
 """What the learner's server refuses, and who may talk to it."""
 
+import hashlib
 import json
 import pickle
 import shutil
@@ -17,7 +18,7 @@ from remote_support import A, Rig
 from canter import CanterError
 from canter.remote import link as link_module
 from canter.remote import pieces
-from canter.remote.access import Access, split_address
+from canter.remote.access import Access, learner_identity, split_address
 from canter.remote.link import Absent, Link
 from canter.remote.protocol import MAX_MESSAGE_BYTES, grpc, messages
 from canter.remote.settings import Robot
@@ -131,23 +132,51 @@ def test_an_actor_gives_its_token_to_its_own_learner_only(rig, tmp_path):
 
 def test_the_default_is_loopback_and_the_secrets_are_private(rig):
     assert rig.server.address.startswith("127.0.0.1:")
-    assert [stat.S_IMODE((rig.dir / name).stat().st_mode) for name in ("actor.token", "learner.key")] == [
-        0o600
-    ] * 2
+    private = rig.link.access.token_file.parent
+    assert {path.name: stat.S_IMODE(path.stat().st_mode) for path in private.iterdir()} == {
+        "actor.token": 0o600,
+        "learner.key": 0o600,
+    }
+    assert str(private / "actor.token") in rig.server.invitation
     assert len(rig.link.access.token) > 40
     assert rig.link.access.token not in repr(rig.link.access) + rig.server.invitation
 
 
+def test_a_copy_of_the_run_folder_gives_no_access(rig, tmp_path, monkeypatch):
+    access, key = learner_identity(rig.dir)
+    copy = shutil.copytree(rig.dir, tmp_path / "copy")
+    files = b"".join(path.read_bytes() for path in copy.rglob("*") if path.is_file())
+    assert access.token.encode() not in files and b"PRIVATE KEY" not in files
+    assert learner_identity(copy) == (rig.link.access, key)  # so actors outlive a restart, and a move
+
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "someone else"))
+    with pytest.raises(CanterError, match="holds no token"):
+        Access.read(copy / "actor.token")
+    theirs, their_key = learner_identity(copy)
+    assert theirs.token != access.token and their_key != key
+
+
+def test_a_learner_of_format_1_replaces_its_token_and_keeps_its_spools(tmp_path):
+    old = {"format_version": 1, "token": "shared", "certificate": "old", "address": "127.0.0.1:1"}
+    (tmp_path / "actor.token").write_text(json.dumps(old))
+    (tmp_path / "learner.key").write_text("shared")
+    access, key = learner_identity(tmp_path)
+    access.write(tmp_path, key)
+    assert access.token != "shared" and access.run == hashlib.sha256(b"old").hexdigest()[:12]
+    assert [path.name for path in tmp_path.iterdir()] == ["actor.token"]
+    assert learner_identity(tmp_path) == (access, key)
+
+
 def test_a_token_file_is_read_as_people_save_it_but_only_if_private(rig, tmp_path):
     copy = tmp_path / "copy"
-    shutil.copy(rig.dir / "actor.token", copy)
+    shutil.copy(rig.link.access.token_file, copy)
     copy.write_bytes(b"\xef\xbb\xbf" + copy.read_bytes().replace(b"\n", b"\r\n"))
     assert Access.read(copy) == rig.link.access
-    copy.write_text("[]")
-    with pytest.raises(CanterError, match="not a token file"):
-        Access.read(copy)
     copy.chmod(0o644)
     with pytest.raises(CanterError, match="chmod 600"):
+        Access.read(copy)
+    copy.write_text("[]")
+    with pytest.raises(CanterError, match="not a token file"):
         Access.read(copy)
 
 

@@ -18,9 +18,8 @@ def private_folder() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "canter").expanduser().absolute()
 
 
-def write_private(name: str, data: bytes) -> None:
+def write_private(path: Path, data: bytes) -> None:
     """Write a file below the private folder that only the user can read."""
-    path = private_folder() / name
     private_folder().mkdir(0o700, parents=True, exist_ok=True)
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     write_atomic(path, data, mode=0o600)
@@ -30,7 +29,9 @@ def sign(data: Any) -> str:
     """A signature of JSON data that only this user can make. Raises OSError if no key can be stored."""
     if not _keys():
         # Jobs that start together may each make one. All of them count, so they need no lock.
-        write_private(f"keys/{secrets.token_hex(4)}.key", secrets.token_hex(KEY_BYTES).encode())
+        write_private(
+            private_folder() / "keys" / f"{secrets.token_hex(4)}.key", secrets.token_hex(KEY_BYTES).encode()
+        )
     return _signature(_keys()[0], data)
 
 

@@ -1,4 +1,8 @@
-"""Who may talk to a learner: its token, its self-signed certificate, and the private files that hold them."""
+"""Who may talk to a learner: its token, its self-signed certificate, and the private files that hold them.
+
+The token and the key are kept in the user's private folder. The run folder's token file has only the address and the
+certificate, which says where to find the token. So a copy of the run folder gives no access.
+"""
 
 import dataclasses
 import hashlib
@@ -10,10 +14,11 @@ from pathlib import Path
 
 from canter.runs.run import FORMAT_VERSION, check_version
 from canter.utils.errors import CanterError, require
-from canter.utils.files import read_json, write_atomic
+from canter.utils.files import read_json, write_json
+from canter.utils.private import private_folder, write_private
 
 TOKEN_FILE, KEY_FILE = "actor.token", "learner.key"
-SERVER_NAME = "canter-learner"  # an actor trusts one certificate only, so the host's own name plays no part
+SERVER_NAME = "canter-learner"  # an actor trusts one certificate, so the host's real name is not checked
 
 
 def split_address(address: str, setting: str) -> tuple[str, int]:
@@ -26,43 +31,84 @@ def split_address(address: str, setting: str) -> tuple[str, int]:
 
 @dataclasses.dataclass
 class Access:
-    """The contents of a token file: all that an actor needs."""
+    """All that an actor needs."""
 
     token: str = dataclasses.field(repr=False)
     certificate: str
     address: str = ""
+    run: str = ""  # names the actors' spools, and stays when the token and the certificate are replaced
+
+    def __post_init__(self) -> None:
+        self.run = self.run or self._fingerprint
 
     @property
-    def run(self) -> str:
-        """A name for the run that gives nothing away."""
+    def _fingerprint(self) -> str:
         return hashlib.sha256(self.certificate.encode()).hexdigest()[:12]
 
-    def write(self, path: Path) -> None:
+    @property
+    def token_file(self) -> Path:
+        """The file with the token, which an actor on another machine needs a copy of."""
+        return private_folder() / "learners" / self._fingerprint / TOKEN_FILE
+
+    def write(self, run_dir: Path, key: bytes) -> None:
         data = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        write_atomic(path, json.dumps(data, indent=1).encode(), mode=0o600)
+        try:
+            write_private(self.token_file.with_name(KEY_FILE), key)
+            write_private(self.token_file, json.dumps(data, indent=1).encode())
+        except OSError as error:
+            raise CanterError(
+                f"Cannot keep the learner's token: {error}. Set XDG_CONFIG_HOME to a folder of your own."
+            ) from None
+        if (run_dir / TOKEN_FILE).exists() and self._parse(run_dir / TOKEN_FILE).token:
+            (run_dir / KEY_FILE).unlink(missing_ok=True)  # format 1 kept the token and the key in the run
+        write_json(run_dir / TOKEN_FILE, data | {"token": "", "token_file": str(self.token_file)})
 
     @classmethod
     def read(cls, path: Path) -> "Access":
+        """From a private token file, or from the one in a run folder of this user."""
+        access = cls._parse(path)
+        if not access.token:
+            if not access.token_file.exists():
+                raise CanterError(
+                    f"{path} holds no token. On the learner's machine, the file to copy is "
+                    f"~/.config/canter/learners/{access._fingerprint}/{TOKEN_FILE}; the learner prints its full path."
+                )
+            path = access.token_file
+            access.token = cls._parse(path).token
+        _check_private(path)
+        return access
+
+    @classmethod
+    def _parse(cls, path: Path) -> "Access":
         try:
-            _check_private(path)
-            data = read_json(path)
+            data = {"run": "", **read_json(path)}
             check_version(data["format_version"], path)
-            return cls(*(data[key].strip() for key in ("token", "certificate", "address")))
+            access = cls(*(data[key].strip() for key in ("token", "certificate", "address", "run")))
+            if re.fullmatch("[0-9a-f]{12}", access.run):
+                return access
         except OSError as error:
             raise CanterError(f"Cannot read the token file {path}: {error.strerror}.") from None
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise CanterError(
-                f"{path} is not a token file. Copy {TOKEN_FILE} from the learner's run."
-            ) from None
+            pass
+        raise CanterError(
+            f"{path} is not a token file. Copy the {TOKEN_FILE} that the learner names as it starts."
+        )
 
 
 def learner_identity(run_dir: Path) -> tuple[Access, bytes]:
-    """The run's access and its private key. They are made once, so actors outlive a learner's restart."""
-    if (run_dir / TOKEN_FILE).exists() and (run_dir / KEY_FILE).exists():
-        _check_private(run_dir / KEY_FILE)
-        return Access.read(run_dir / TOKEN_FILE), (run_dir / KEY_FILE).read_bytes()
+    """The run's access and its private key. They are made once, so actors outlive a learner's restart.
+
+    A run from another user or machine gets new ones, and so does one of format 1, whose copies all hold the old.
+    """
+    name = ""
+    if (run_dir / TOKEN_FILE).exists():
+        earlier = Access._parse(run_dir / TOKEN_FILE)
+        name, key_file = earlier.run, earlier.token_file.with_name(KEY_FILE)
+        if earlier.token_file.exists() and key_file.exists():
+            _check_private(key_file)
+            return Access.read(earlier.token_file), key_file.read_bytes()
     key, certificate = _self_signed()
-    return Access(secrets.token_urlsafe(32), certificate.decode().strip()), key
+    return Access(secrets.token_urlsafe(32), certificate.decode().strip(), run=name), key
 
 
 def _check_private(path: Path) -> None:

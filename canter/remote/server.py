@@ -15,7 +15,7 @@ from typing import Any
 
 from canter.cfgs.train import TrainConfig
 from canter.remote import pieces
-from canter.remote.access import KEY_FILE, TOKEN_FILE, learner_identity, split_address
+from canter.remote.access import TOKEN_FILE, learner_identity, split_address
 from canter.remote.inbox import Full, Inbox
 from canter.remote.local import LocalActors
 from canter.remote.pieces import Refused
@@ -68,16 +68,15 @@ class Server(grpc.GenericRpcHandler):
         if not self._started:
             self._started = True
             self.run_dir.mkdir(parents=True, exist_ok=True)
-            write_atomic(self.run_dir / KEY_FILE, self._key, mode=0o600)
             self._server.start()
-            self._access.write(self.run_dir / TOKEN_FILE)
+            self._access.write(self.run_dir, self._key)
 
     @property
     def invitation(self) -> str:
         own, run = shlex.join(self.local_actors.settings), shlex.quote(str(self.run_dir))
         return (
             f"Listening at {self.address}. Start an actor with: canter actor {run} {own}\n"
-            f"On another machine, copy {TOKEN_FILE} from that folder and run: canter actor {self.address} {own}"
+            f"On another machine, copy {self._access.token_file} and run: canter actor {self.address} {own}"
         )
 
     def meet_robot(self) -> Robot:
