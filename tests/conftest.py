@@ -16,6 +16,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 
 # When Hydra sets up logging, absl's handler closes the stream that it was imported with, which would be pytest's.

@@ -1,5 +1,7 @@
 import dataclasses
+import gc
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import hydra
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import REACH, ROOT, SHORT, TINY, start, train
@@ -144,7 +147,6 @@ DEFAULTS = resolve(load_config())
 
 def test_a_notebook_can_train_twice_and_finds_everything_as_it_was(tmp_path, monkeypatch):
     import logging
-    import os
     import signal
 
     import torch
@@ -205,6 +207,7 @@ def test_an_imitator_has_a_budget_unless_one_is_typed():
 
 
 RECIPE = "# @package _global_\ndefaults:\n  - override /agent: sac\nagent:\n  lr: 2e-3  # déjà vu\n"
+ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25))
 
 
 @pytest.mark.parametrize(
@@ -212,6 +215,8 @@ RECIPE = "# @package _global_\ndefaults:\n  - override /agent: sac\nagent:\n  lr
     [
         ("\ufeff" + RECIPE.replace("\n", " \r\n\r\n"), None),
         ("---\n" + RECIPE, None),
+        ("\ufeff# mine\n---\n" + RECIPE, None),
+        (RECIPE + ALIASES, "too large for a config"),
         ("seed: 1\n", "first line must be"),
         (RECIPE.replace("  lr", "\tlr"), "not valid YAML"),
     ],
@@ -222,6 +227,51 @@ def test_a_recipe_as_people_save_it(tmp_path, capsys, text, problem):
     with pytest.raises(SystemExit, match=problem) if problem else nullcontext():
         main(["train", "--config-dir", str(tmp_path), "recipe=mine", "--cfg", "job"])
         assert "  lr: 0.002\n" in capsys.readouterr().out
+
+
+def test_a_search_path_takes_such_a_recipe_too(tmp_path):
+    (tmp_path / "é, 1/recipe").mkdir(parents=True)
+    (tmp_path / "é, 1/recipe/mine.yaml").write_text(RECIPE, "utf-8-sig")
+    assert load_config(f"hydra.searchpath=['file://{tmp_path}/é, 1']", "recipe=mine").agent.lr == 0.002
+    with pytest.raises(SystemExit, match="nowhere, which is not a folder"):
+        main(["train", f"--config-dir={tmp_path}/nowhere"])
+
+
+def test_the_command_leaves_a_notebooks_process_as_it_was(tmp_path):
+    def surroundings():
+        return list(sys.argv), os.environ.get("HYDRA_FULL_ERROR"), gc.get_threshold(), gc.get_freeze_count()
+
+    before = surroundings()
+    main(["train", *TINY["sac"], *REACH, *SHORT, "num_episodes=1", f"run_dir={tmp_path}"])
+    assert surroundings() == before
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ALIASES,
+        "m0: &m0 {a: 1}\n" + "".join(f"m{n + 1}: &m{n + 1} {{<<: [*m{n}, *m{n}]}}\n" for n in range(25)),
+        "d0: &d0 []\n" + "".join(f"d{n + 1}: &d{n + 1} [*d{n}]\n" for n in range(300)),
+        "loop: &loop [*loop]\n",
+        f"deep: {'[' * 900}{']' * 900}\n",
+        f"long: &long {'x' * 10**6}\nmany: [{'*long, ' * 5000}]\n",
+    ],
+    ids=["aliases", "merges", "chain", "loop", "deep", "long"],
+)
+def test_a_runs_config_that_would_fill_the_memory_is_refused(tmp_path, text):
+    (tmp_path / "config.yaml").write_text((ROOT / "tests/stored/1/sac/config.yaml").read_text() + text)
+    with pytest.raises(CanterError, match="may have 100,000 values, 32 levels and 4 MB"):
+        saved_config(canter.Run(tmp_path))
+
+
+@settings(max_examples=20)
+@given(st.recursive(st.text(max_size=3), lambda inner: st.lists(inner, max_size=3), max_leaves=10))
+def test_a_few_aliases_are_fine(tmp_path_factory, value):
+    folder = tmp_path_factory.getbasetemp() / "aliases"
+    folder.mkdir(exist_ok=True)
+    data = {"agent": {"a": value}, "env": {"a": value, "b": [value, value]}}
+    (folder / "config.yaml").write_text(yaml.safe_dump({"format_version": 2, **data}))
+    assert canter.Run(folder).config == data
 
 
 def test_a_runs_config_as_an_editor_saves_it(tmp_path):

@@ -7,6 +7,7 @@ import pty
 import select
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import termios
@@ -17,9 +18,11 @@ import torch
 import yaml
 from support import COUNTING, REACH, SHORT, TINY, assert_same_weights, train
 
-from canter import CanterError, Run, load_policy
+from canter import CanterError, Run, load_config, load_policy
+from canter.cfgs.resolve import resolve
 from canter.cli import main
 from canter.evaluation.rollouts import interval
+from canter.logs.trackers import WandB
 from canter.runs.replays import load_replays
 from canter.utils import signals
 
@@ -173,6 +176,29 @@ def test_wandb_trouble_never_stops_training(tmp_path, monkeypatch, failing):
     run = train(tmp_path, *TINY["sac"], *COUNTING, *SHORT, "use_wandb=true", "wandb_mode=disabled")
     assert evaluations(run)[-1] == (30, 20)
     assert run.status["state"] == "finished"
+
+
+@pytest.mark.parametrize(("key", "mode"), [("", "offline"), ("k" * 40, "online")])
+def test_wandb_with_no_key_goes_offline_without_asking(tmp_path, monkeypatch, key, mode):
+    import wandb
+
+    def init(mode, **arguments):
+        raise ConnectionError(f"init was {mode}")
+
+    def ask(*arguments, **options):
+        raise AssertionError("W&B asked for a key")
+
+    monkeypatch.setattr(wandb, "init", init)
+    monkeypatch.setattr("wandb.sdk.lib.wbauth.prompt.prompt_and_save_api_key", ask)
+    for name, value in {"NETRC": tmp_path / "netrc", "WANDB_API_KEY": key, "WANDB_SILENT": "true"}.items():
+        monkeypatch.setenv(name, str(value))
+    with socket.socket() as nobody:
+        nobody.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{nobody.getsockname()[1]}")
+        wandb.teardown()
+        with pytest.raises(ConnectionError, match=f"init was {mode}"):
+            WandB(resolve(load_config("wandb_mode=online")), tmp_path, "id")
+        wandb.teardown()
 
 
 def test_eval_needs_only_the_folder_and_repeats_the_runs_own_score(run, tmp_path, capsys):

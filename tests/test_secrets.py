@@ -3,16 +3,23 @@
 import dataclasses
 import json
 import stat
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from made_runs import make_run
+from support import SHORT, TINY, train
+from toys import Reach
 
-from canter import CanterError
+from canter import CanterError, Run
 from canter.cfgs import secrets
 from canter.cfgs.registry import AGENTS, ENVS
 from canter.cfgs.secrets import hidden, redacted, references, restored, storable
 from canter.cfgs.train import TrainConfig
+from canter.cli import main
+from canter.reports import load_results
+from canter.runs.resume import saved_config
 from canter.utils.private import private_folder
 
 SECRET = "c0rrect-h0rse-battery"
@@ -101,3 +108,68 @@ def test_other_settings_are_stored_as_they_are(monkeypatch):
 )
 def test_any_text_is_restored_as_it_was(text, key):
     assert restored(storable(with_kwargs(**{key: text}))) == with_kwargs(**{key: text})
+
+
+class Guarded(Reach):
+    """Breaks, and says what it was given, unless the token is the right one."""
+
+    def __init__(self, token, camera):
+        super().__init__()
+        self.given = token, camera
+
+    def step(self, action):
+        if self.given != (SECRET, "rtsp://me:typed-by-hand@camera"):
+            raise RuntimeError(f"refused {self.given}")
+        return super().step(action)
+
+
+def test_no_file_of_a_run_holds_a_credential(tmp_path, monkeypatch):
+    folder, settings = (
+        tmp_path / "run",
+        [
+            *(*TINY["sac"], *SHORT, "num_episodes=3", "max_episode_steps=5", "use_wandb=true"),
+            *("env=custom", "env.factory=test_secrets:Guarded", "+env.kwargs.token=${oc.env:MY_TOKEN}"),
+            "+env.kwargs.camera='rtsp://me:typed-by-hand@camera'",
+        ],
+    )
+
+    def leaks():
+        files = [path for path in folder.rglob("*") if path.is_file() and path.name != "train.log"]
+        words = (b"has-expired", b"typed-by-hand", SECRET.encode())
+        return [path.name for path in files if any(word in path.read_bytes() for word in words)]
+
+    monkeypatch.setattr(sys, "argv", ["train.py", *settings])
+    monkeypatch.setenv("MY_TOKEN", "has-expired")
+    with pytest.raises(RuntimeError, match="has-expired"):
+        train(folder, *settings)
+    assert Run(folder).config["env"]["kwargs"]["token"] == "${oc.env:MY_TOKEN}"
+    assert "refused ('${oc.env:MY_TOKEN}'" in Run(folder).status["error"]
+    assert list(folder.glob("wandb/offline-run-*/*.wandb")) and not leaks()
+
+    monkeypatch.setenv("MY_TOKEN", SECRET)
+    assert (
+        train(folder, "resume=true", "use_wandb=false", f"wandb_notes={SECRET}").status["state"] == "finished"
+    )
+    main(["eval", str(folder), "--episodes=1"])
+    assert not leaks()
+
+    # For someone else, the run reads no variable until it is trusted.
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "someone else"))
+    named = ["env.factory=test_secrets:Guarded", "env.kwargs.camera='rtsp://me:typed-by-hand@camera'"]
+    with pytest.raises(SystemExit, match=r"env.kwargs.token=\$\{oc.env:MY_TOKEN.*--trust"):
+        main(["eval", str(folder), "--episodes=1", *named])
+    main(["eval", str(folder), "--episodes=1", "--trust", *named])
+    with pytest.raises(CanterError, match=r"env.kwargs.camera is a credential"):
+        saved_config(Run(folder), trust=True)
+
+
+def test_a_report_hides_the_credentials_of_format_1_and_pools_their_seeds(tmp_path):
+    for seed, gravity in enumerate([9, 9, 10]):
+        kwargs = (
+            f"+env.kwargs={{token:{SECRET}{seed},g:{gravity},url:'rtsp://me:{SECRET}{seed}@camera{gravity}'}}"
+        )
+        make_run(tmp_path / str(seed), [1.0], "env=Pendulum-v1", kwargs, seed=seed)
+    results = load_results(tmp_path)
+    assert sorted(results.scores["seeds"]) == [1, 2]
+    assert set(results.runs["env.kwargs.url"]) == {"rtsp://me:***@camera9", "rtsp://me:***@camera10"}
+    assert SECRET not in results.runs.to_csv() + results.scores.to_csv()

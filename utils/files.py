@@ -1,5 +1,6 @@
 """Writes that a crash cannot leave half done."""
 
+import errno
 import json
 import os
 from pathlib import Path
@@ -16,7 +17,7 @@ def write_atomic(path: Path, data: bytes, mode: int = 0o666) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error  # a full disk names no file
+        raise OSError(error.errno, error.strerror, str(path)) from error  # so that the message names the file
     finally:
         partial.unlink(missing_ok=True)
     sync_folder(path.parent)
@@ -35,5 +36,8 @@ def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some shared folders cannot be synced
+            raise
     finally:
         os.close(descriptor)

@@ -9,6 +9,10 @@ from typing import Any
 from canter.utils.errors import CanterError, unknown
 
 
+def module_name(source: str) -> str:
+    return Path(source).stem if source.endswith(".py") else source
+
+
 def import_source(source: str, setting: str) -> ModuleType:
     """Import `package.module` or `path/to/file.py`, which may import its neighbours."""
     folder, name = Path.cwd(), source

@@ -1,14 +1,16 @@
 """W&B and TensorBoard. They get copies of what the run folder holds, so their failures never stop a run."""
 
-import dataclasses
 import logging
+import sys
 from pathlib import Path
 from typing import Any, Protocol
 
 import canter
 from canter.cfgs.resolve import collects
+from canter.cfgs.secrets import redacted, storable
 from canter.cfgs.train import TrainConfig
 from canter.utils.errors import require
+from canter.utils.process import command_line
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +38,15 @@ class WandB:
         import wandb
 
         self.wandb = wandb
+        settings = storable(cfg)
         arguments: dict[str, Any] = {
             "project": cfg.wandb_project_name,
             "entity": cfg.wandb_entity,
             "group": cfg.wandb_group or f"{cfg.env.label}-{cfg.agent.name}",
-            "name": cfg.run_name,
-            "tags": cfg.wandb_tags,
-            "notes": cfg.wandb_notes,
-            "config": dataclasses.asdict(cfg),
+            "name": settings["run_name"],
+            "tags": settings["wandb_tags"],
+            "notes": settings["wandb_notes"],
+            "config": settings,
             "dir": folder,
             "id": run_id,
             "resume": "allow",
@@ -51,18 +54,35 @@ class WandB:
             "settings": wandb.Settings(
                 console="off",
                 init_timeout=WANDB_PATIENCE_SECONDS,
-                login_timeout=WANDB_PATIENCE_SECONDS,
                 finish_timeout=WANDB_PATIENCE_SECONDS,
             ),
         }
-        try:
-            self.run = wandb.init(mode=cfg.wandb_mode, **arguments)
-        except wandb.Error as error:
-            log.warning(f"W&B is not reachable ({error}). Logging offline; upload later with `wandb sync`.")
-            self.run = wandb.init(mode="offline", **arguments)
+        with command_line(map(redacted, sys.argv[1:])):  # W&B records the command
+            try:
+                self.run = wandb.init(mode=self._mode(cfg.wandb_mode), **arguments)
+            except wandb.Error as error:
+                log.warning(
+                    f"W&B is not reachable ({error}). Logging offline; upload later with `wandb sync`."
+                )
+                self.run = wandb.init(mode="offline", **arguments)
         # W&B's own step can only rise, so it would drop the steps that a resumed run makes again.
         self.run.define_metric("*", step_metric="env_step" if collects(cfg) else "update")
         self._log_code(cfg)
+
+    def _mode(self, asked: str | None) -> str:
+        """Offline if there is no key, for which `wandb.init` would ask in a terminal and wait for ever."""
+        session = self.wandb.setup().settings
+        mode = asked or session.mode
+        if mode in ("offline", "dryrun", "disabled") or self.wandb.run is not None:
+            return mode
+        before, session.mode = session.mode, mode  # `login` goes by the session's mode
+        try:
+            if self.wandb.login(prompt=False, verify=False):
+                return mode
+        finally:
+            session.mode = before
+        log.warning("W&B has no key. Logging offline; upload later with `wandb login` and `wandb sync`.")
+        return "offline"
 
     def _log_code(self, cfg: TrainConfig) -> None:
         code = self.wandb.Artifact("canter-source", type="code")
@@ -73,7 +93,7 @@ class WandB:
                 str(path), str(path.relative_to(roots[0].parent)), policy="immutable", skip_cache=True
             )
         for source in cfg.plugins:
-            if Path(source).is_file():
+            if source.endswith(".py") and Path(source).is_file():
                 code.add_file(source, f"plugins/{Path(source).name}")
         self.run.log_artifact(code)
 
@@ -97,7 +117,7 @@ class TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         self.step = "env_step" if collects(cfg) else "update"
-        # Hides what was logged between the last checkpoint and a crash.
+        # purge_step hides what was logged between the last checkpoint and a crash.
         self.writer = SummaryWriter(folder / "tensorboard", purge_step=int(counters[self.step]) + 1)
 
     def row(self, row: dict[str, float]) -> None:

@@ -6,17 +6,18 @@ from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
+from canter.cfgs.secrets import hidden
 from canter.cluster.status import survey
 from canter.cluster.sweep import Job
 
-# Say which run or task it is, or repeat another key.
+# These keys only name the run or the task, or repeat another key.
 _IGNORED = re.compile(
-    r"seed|run_dir|run_name|resume|plugins|typed_keys|env_name|task_name|env\.(name|task)|agent\.(name|kind)"
+    r"seed|run_dir|run_name|resume|trust|plugins|typed_keys|env_name|task_name|env\.(name|task)|agent\.(name|kind)"
     r"|action_repeat|max_episode_steps|agent\.(device|precision|compile|cuda_graphs|verbose)"
 )
 # The machine, the budget and logging. These split a method only where the same seed was run with both values.
 _MINOR = re.compile(
-    r"device|threads|compile|cuda_graphs|prefetch|\w+_workers|num_episodes|num_steps|verbose|agent\.logging_freq"
+    r"device|threads|compile|cuda_graphs|buffer_device|prefetch|\w+_workers|num_episodes|num_steps|verbose|agent\.logging_freq"
     r"|(eval_every|eval_after|eval_batch|checkpoint|keep|capture|log|use|wandb)_\w+|dataset\.cache_\w+"
     r"|learner\.(listen|tls\w*|token\w*)"
 )
@@ -28,6 +29,7 @@ class Entry:
     """One run, started or not."""
 
     def __init__(self, job: Job, state: str, config: dict[str, Any]) -> None:
+        config = hidden(config)
         self.job, self.state, self.config, self.settings = job, state, config, _flat(config)
         self.agent = self.method = config["agent"]["name"]
         self.seed = job.config["seed"]
@@ -63,7 +65,7 @@ def _flat(data: dict[str, Any], prefix: str = "") -> dict[str, str]:
 
 
 def entries(jobs: list[Job]) -> list[Entry]:
-    # A run settles `auto` and its dataset's cameras as it starts. One that has not will do as its siblings did.
+    # A run resolves `auto` and its dataset's cameras as it starts. Until then, take those of an equal job.
     settled = {_planned(job): job.config for job in jobs if job.plan and job.run}
     runs = [
         Entry(job, row["state"], job.config if job.run else settled.get(_planned(job), job.config))
@@ -75,7 +77,9 @@ def entries(jobs: list[Job]) -> list[Entry]:
 
 
 def _planned(job: Job) -> str:
-    return json.dumps([job.plan["task"], job.plan["config"]["agent"]["name"], _flat(job.plan["config"])])
+    return json.dumps(
+        [job.plan["task"], job.plan["config"]["agent"]["name"], _flat(hidden(job.plan["config"]))]
+    )
 
 
 def group(runs: Iterable[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
@@ -94,8 +98,7 @@ def varying(runs: list[Entry]) -> list[str]:
 
 
 def _name_methods(runs: list[Entry]) -> None:
-    """Name one agent's runs by what varies within a task. What only follows the task, as tuned settings do,
-    leaves them one method."""
+    """Name one agent's runs by the settings that vary within a task, and not by those tuned for each task."""
     typed = {key for run in runs for key in run.config["typed_keys"]}
     chosen: list[str] = []
     for key in sorted(varying(runs), key=lambda key: (bool(_MINOR.fullmatch(key)), key not in typed)):

@@ -56,7 +56,7 @@ def write_report(results: Results, out: Path, title: str) -> Path:
     drawn += [figures.iqm(results)] if len(results.iqm) else []
     for (name, caption), figure in zip(_FIGURES.items(), drawn, strict=False):
         files[f"{name}.png"] = figure.render("png", dpi=200)
-        figure.set_layout_engine("none")  # which takes most of the time, and is done
+        figure.set_layout_engine("none")  # the layout is slow, and the PDF can reuse it
         files[f"{name}.pdf"] = figure.render("pdf")
         source, width = _inline("image/png", files[f"{name}.png"]), round(110 * figure.get_figwidth())
         pictures += _figure(f'<img src="{source}" width="{width}" alt="{caption}">', caption)
@@ -93,7 +93,7 @@ def _table(frame: DataFrame) -> str:
 
 
 def _videos(runs: DataFrame, notes: list[str]) -> str:
-    """For each method and task, the newest video of the seed with the median score: not the luckiest."""
+    """For each method and task, the newest video of the seed with the median score."""
     shown, room, left_out = "", MAX_VIDEO_BYTES, 0
     runs = runs.dropna(subset="score")
     runs = runs.assign(video=list(map(_newest_video, runs["dir"], runs["update"]))).dropna(subset="video")

@@ -46,7 +46,7 @@ def load_results(*paths: str | Path, metric: str | None = None, at: int | None =
             raise unknown("metric", metric, logged)
         when = "yet" if at is None else f"by step {at}"
         raise CanterError(f"None of the {len(found)} runs has a score {when}.")
-    for same in group(found, lambda run: (run.method, run.task, run.seed)):  # a repeat is no new sample
+    for same in group(found, lambda run: (run.method, run.task, run.seed)):  # a repeated seed counts once
         runs.append(kept := max(same, key=lambda run: run.length))
         notes += [f"{run.job.dir} is left out: it repeats {kept.job.dir}." for run in same if run is not kept]
 
@@ -92,7 +92,7 @@ def _score(cell: list[Entry], cells: list[list[Entry]], at: int | None) -> dict[
     """One method on one task, and how its runs fall short of the others."""
     first, scored, problems = cell[0], [run for run in cell if run.rows], []
     seeds, fullest = {run.seed for run in cell}, {run.seed for run in max(cells, key=len)}
-    seeds = fullest if seeds < fullest else seeds  # a method with seeds of its own lacks nobody else's
+    seeds = fullest if seeds < fullest else seeds  # a method with other seeds is not missing these
     if missing := sorted(seeds - {run.seed for run in scored}):
         problems.append(f"no score for seed {', '.join(map(str, missing))}")
     longest = max(run.length for other in cells for run in other if run.task == first.task)

@@ -1,15 +1,19 @@
 """Reading a run folder. Nothing here loads torch or writes to the folder."""
 
-import json
+import copy
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from canter.runs.links import BEST_BY, LINKS, POLICY, follow
+from canter.runs.metrics import read_rows
+from canter.runs.status import read_status
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json
 from canter.utils.spec import Spec
+from canter.utils.yaml_limits import read_limited
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -17,21 +21,26 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 2
 
-# The metrics that have a best checkpoint of their own, and whether more is better. `best`, and a run's
-# score, go by the first of them that the run has.
-BEST_BY = {
-    "best_success": ("eval/episodic_success", True),
-    "best_return": ("eval/episodic_return", True),
-    "best_action_error": ("valid/action_error", False),
-    "best_valid_loss": ("valid/loss", False),
-}
-
 
 def check_version(version: Any, path: Path) -> None:
     if str(version) not in map(str, range(1, FORMAT_VERSION + 1)):
         raise CanterError(
             f"{path} has format version {version}; this canter reads up to {FORMAT_VERSION}. Upgrade it."
         )
+
+
+def with_changes(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A copy of nested settings, with `changes` by dotted key."""
+    settings = copy.deepcopy(settings)
+    for key, value in changes.items():
+        *parents, name = key.split(".")
+        holder = settings
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+            if not isinstance(holder, dict):
+                raise CanterError(f"Cannot set {key!r}: {parent!r} has no settings of its own.")
+        holder[name] = value
+    return settings
 
 
 class Run:
@@ -45,32 +54,43 @@ class Run:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """The settings with which the run began. Later changes of budget are in `status["changes"]`."""
+        """The settings with which the run began."""
         path = self.dir / "config.yaml"
         try:
-            data = yaml.load(path.read_bytes(), yaml.CSafeLoader)
-        except yaml.YAMLError as error:
+            data = yaml.load(read_limited(path), yaml.CSafeLoader)
+        except (yaml.YAMLError, ValueError) as error:
             raise CanterError(f"{path} is not valid YAML: {error}") from None
-        if not isinstance(data, dict) or not {"format_version", "agent", "env"} <= set(data):
+        if not isinstance(data, dict) or "format_version" not in data:
             raise CanterError(f"{path} is not the config of a canter run.")
         check_version(data.pop("format_version"), path)
+        if not all(isinstance(data.get(key), dict) for key in ("agent", "env")):
+            raise CanterError(f"{path} is not the config of a canter run: it lacks the agent or the env.")
         return data
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """`config`, with the changes that resumes have made since."""
+        changes = {
+            key: value for key, value in self.status.get("changes", {}).items() if key not in ("agent", "env")
+        }
+        return with_changes(self.config, changes)
 
     @cached_property
     def spec(self) -> Spec:
         """What the policy sees and does."""
-        return Spec.from_dict(read_json(self.dir / "spec.json"))
+        path = self.dir / "spec.json"
+        try:
+            return Spec.from_dict(read_json(path))
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise CanterError(f"{path} is missing or damaged. Copy it again from the original run.") from None
 
     @property
     def status(self) -> dict[str, Any]:
-        path = self.dir / "status.json"
-        return read_json(path) if path.exists() else {}
+        return read_status(self.dir)
 
     def rows(self, containing: str = "") -> list[dict[str, float]]:
-        """The rows of metrics.jsonl, or only those that mention some text. A line still being written is left."""
-        path = self.dir / "metrics.jsonl"
-        lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in lines if line.strip() and containing in line]
+        """The rows of metrics.jsonl, or only those that mention some text."""
+        return read_rows(self.dir / "metrics.jsonl", containing)
 
     @property
     def metrics(self) -> "DataFrame":
@@ -82,15 +102,10 @@ class Run:
     def score(self) -> float | None:
         """The newest evaluation's success rate, else its return, else its validation error."""
         metrics = [metric for metric, _ in BEST_BY.values()]
-        path = self.dir / "metrics.jsonl"
-        size = path.stat().st_size if path.exists() else 0
-        for tail in (2**18, size) if size else ():  # the whole file is large, and seldom needed
-            with path.open("rb") as file:
-                file.seek(max(size - tail, 0))
-                lines = file.read().decode().split("\n")[tail < size : -1]
-            for line in reversed(lines):
-                if found := [metric for metric in metrics if f'"{metric}"' in line]:
-                    return json.loads(line)[found[0]]
+        for tail in (2**18, None):  # the whole file is large, and seldom needed
+            for row in reversed(read_rows(self.dir / "metrics.jsonl", "val", tail)):  # eval/ and valid/
+                if found := [metric for metric in metrics if metric in row]:
+                    return row[found[0]]
         return None
 
     @property
@@ -106,11 +121,23 @@ class Run:
     def checkpoint(self, which: str | int = "best") -> Path:
         """The folder of `best`, `last` or a numbered checkpoint. Before any evaluation, the best is the last."""
         folder = self.dir / "checkpoints"
-        if which == "best" and not (folder / "best").exists():
-            which = "last"
-        if not (folder / str(which) / "policy.safetensors").exists():
-            found = sorted(path.parent.name for path in folder.glob("[!.]*/policy.safetensors"))
+        found = follow(folder, str(which))
+        if found is None and which == "best":
+            found = follow(folder, "last")
+        if found is None or not (found / POLICY).is_file():
+            names = sorted(path.parent.name for path in folder.glob(f"[!.]*/{POLICY}"))
             raise CanterError(
-                f"{self.dir} has no checkpoint '{which}'. It has: {', '.join(found) or 'none'}."
+                f"{self.dir} has no checkpoint '{which}'. It has: {', '.join(names) or 'none'}."
             )
-        return (folder / str(which)).resolve()
+        return found.resolve()
+
+
+def weights_at(path: Path) -> Path:
+    """What `checkpoint=` names: a checkpoint's folder, for a run its last, or a policy file. Links may be missing."""
+    if (path / "config.yaml").exists():
+        return Run(path).checkpoint("last")
+    if path.name == POLICY and not path.exists():
+        return weights_at(path.parent) / path.name
+    if path.name in LINKS and (path.parent.parent / "config.yaml").exists():
+        return Run(path.parent.parent).checkpoint(path.name)
+    return path
