@@ -81,9 +81,10 @@ def references(data: dict[str, Any]) -> dict[str, str]:
 def redacted(text: str) -> str:
     """A message or a traceback, without the credentials of the configs that were stored or restored."""
     for secret in sorted(_seen, key=len, reverse=True):
-        # A short one may also be part of an innocent word or number.
-        pattern = re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
-        text = re.sub(pattern, _seen[secret], text) if len(secret) >= 4 else text
+        for form in {secret, repr(secret)[1:-1]} if len(secret) >= 4 else ():
+            # A short one may also be part of an innocent word or number.
+            pattern = re.escape(form) if len(form) >= 8 else rf"(?<!\w){re.escape(form)}(?!\w)"
+            text = re.sub(pattern, _seen[secret], text)
     return text
 
 

@@ -201,6 +201,24 @@ def test_wandb_with_no_key_goes_offline_without_asking(tmp_path, monkeypatch, ke
         wandb.teardown()
 
 
+def test_wandb_that_cannot_be_reached_goes_offline(tmp_path, monkeypatch):
+    import wandb
+
+    monkeypatch.setattr("canter.logs.trackers.WANDB_PATIENCE_SECONDS", 1)
+    for name, value in {"WANDB_API_KEY": "k" * 40, "WANDB_SILENT": "true"}.items():
+        monkeypatch.setenv(name, value)
+    with socket.socket() as nobody:
+        nobody.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{nobody.getsockname()[1]}")
+        wandb.teardown()
+        tracker = WandB(resolve(load_config("wandb_mode=online")), tmp_path, "id")
+        tracker.row({"env_step": 7})
+        tracker.close(failed=False)
+        wandb.teardown()
+    records = wandb_records(next(tmp_path.glob("wandb/offline-run-*")))
+    assert "7" in [item.value_json for record in records for item in record.history.item]
+
+
 def test_eval_needs_only_the_folder_and_repeats_the_runs_own_score(run, tmp_path, capsys):
     moved = shutil.copytree(
         run.dir, tmp_path / "elsewhere", ignore=shutil.ignore_patterns("replay", "wandb", "training.*")

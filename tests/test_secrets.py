@@ -86,6 +86,11 @@ def test_a_typed_credential_stays_in_the_users_private_folder(tmp_path, monkeypa
         restored(stored)
 
 
+def test_a_credential_is_redacted_as_an_error_quotes_it():
+    reference = storable(with_kwargs(password="back\\slash"))["env"]["kwargs"]["password"]
+    assert redacted(repr(ValueError("back\\slash"))) == f"ValueError('{reference}')"
+
+
 def test_other_settings_are_stored_as_they_are(monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "robosuite")
     monkeypatch.setenv("SCENE", "kitchen-with-a-table")

@@ -64,6 +64,8 @@ class WandB:
                 log.warning(
                     f"W&B is not reachable ({error}). Logging offline; upload later with `wandb sync`."
                 )
+                if wandb.run is None:  # or this would also end a run of the user's own
+                    wandb.teardown()  # its service still holds the id of the start that failed
                 self.run = wandb.init(mode="offline", **arguments)
         # W&B's own step can only rise, so it would drop the steps that a resumed run makes again.
         self.run.define_metric("*", step_metric="env_step" if collects(cfg) else "update")

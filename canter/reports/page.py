@@ -115,6 +115,7 @@ def _newest_video(folder: str, update: int) -> Path | None:
     """Up to `update`: of an evaluation, else of training."""
     for kind in ("eval", "train"):
         paths = Path(folder).glob(f"videos/{kind}-{'[0-9]' * 9}.mp4")
-        if earlier := [path for path in paths if int(path.stem[-9:]) <= update]:
+        # A link in someone else's run could put any file of the reader's into the page.
+        if earlier := [path for path in paths if int(path.stem[-9:]) <= update and not path.is_symlink()]:
             return max(earlier)
     return None

@@ -54,7 +54,7 @@ def policy_settings(run: Run, trust: bool = False) -> Settings:
     agent = run.settings["agent"]
     plugins = [] if str(agent.get("kind")) in AGENTS else _plugins(run.settings)
     if not (trust or is_own(run)):
-        check_named({"agent": agent, "plugins": plugins}, {}, run)
+        check_named({"agent": agent, "plugins": plugins}, {}, run.dir)
     failures = []
     # The others may be environments, whose simulators a robot's computer does not have.
     for source in sorted(plugins, key=lambda source: not _mentions(source, b"register_agent")):
@@ -127,7 +127,7 @@ def _admitted(settings: Settings, named: Settings, run: Run, trust: bool) -> Set
     if is_registered and not trust:
         settings["plugins"] = named["plugins"]
     if not trust:
-        check_named(settings, named, run)
+        check_named(settings, named, run.dir)
     for source in [] if is_registered else _plugins(settings):
         try:
             if source not in sources:

@@ -60,7 +60,7 @@ def is_own(run: Run) -> bool:
     return is_signed(_signed_part(run.settings, run.dir), run.status.get("signatures", []))
 
 
-def check_named(settings: Settings, named: Settings, run: Run) -> None:
+def check_named(settings: Settings, named: Settings, folder: Path) -> None:
     """Refuse the code and the credentials in `settings` that the user has not `named` too."""
     agreed, given = {value for _, value in code_in(named)}, references(named).items()
     asked = [(key, value) for key, value in code_in(settings) if value not in agreed]
@@ -68,7 +68,7 @@ def check_named(settings: Settings, named: Settings, run: Run) -> None:
     if asked:
         listed = ", ".join(repr(f"{key}={value}"[:200]) for key, value in asked[:10])
         raise CanterError(
-            f"{run.dir} would import code or read credentials: {listed}. It is someone else's run, or was edited, "
+            f"{folder} would import code or read credentials: {listed}. It is someone else's run, or was edited, "
             "or was trained on another machine or in format 1. If you trust it, add --trust (trust=true when "
             "training, trust=True in Python). Or give these settings yourself."
         )
