@@ -16,9 +16,12 @@ class Steered(Reach):
     While `break-<role>` exists, it raises at that file's step, where 0 is as it is made.
     """
 
-    def __init__(self, role="none"):
+    def __init__(self, role="none", token=None):
         super().__init__()
-        self.role = role
+        self.role, self.token = role, token
+        if token:
+            Path(f"token-{role}").write_text(f"{token} {os.environ.get('SERVICE_KEY')}")
+            print("Logging in with", token)
         self.obey()
 
     def step(self, action):
@@ -32,7 +35,7 @@ class Steered(Reach):
 
     def obey(self):
         if self.is_told("break"):
-            raise RuntimeError("the toy broke")
+            raise RuntimeError(f"the toy broke{f' at /?key={self.token}' * bool(self.token)}")
         if self.is_told("hold"):
             Path(f"hold-{self.role}").unlink()
             Path(f"held-{self.role}").write_text(str(os.getpid()))

@@ -1,5 +1,6 @@
 """What the tests of sweeps share."""
 
+import os
 import shutil
 import sys
 import time
@@ -16,6 +17,7 @@ from canter.cluster.sweep import find_jobs
 
 SMALL = [*TINY["sac"], *SHORT, "num_steps=100", "max_episode_steps=20", "eval_every_episodes=4"]
 STEERED = [*SMALL, "env=custom", "env.factory=sweep_toy:Steered"]
+LUMI = ["hydra/launcher=lumi", "hydra.launcher.account=project_123"]
 
 
 @pytest.fixture
@@ -33,6 +35,19 @@ def sweep(*overrides):
     """`canter train -m` in this process, into ./sweep. Of two overrides of one key, the later counts."""
     last = {override.partition("=")[0]: override for override in ("hydra.sweep.dir=sweep", *overrides)}
     main(["train", "-m", *sorted(last.values(), key=lambda word: word[0] != "-")])
+
+
+def dry_run(capsys, *overrides):
+    with pytest.raises(SystemExit) as stop:
+        sweep(*overrides, "hydra.launcher.dry_run=true")
+    assert stop.value.code == 0 and not Path("sweep").exists()
+    return capsys.readouterr().out
+
+
+def holding(text, folder="sweep"):
+    """The files that a copy of `folder` would hold `text` in."""
+    files = [Path(root, name) for root, _, names in os.walk(folder, followlinks=True) for name in names]
+    return [str(file) for file in files if text.encode() in file.read_bytes()]
 
 
 def status(folder="sweep"):

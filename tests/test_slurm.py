@@ -172,6 +172,22 @@ def test_a_run_that_makes_no_progress_stops_requeueing():
     assert "no progress in 2 attempts" in status()[0]["error"]
 
 
+def test_the_launchers_settings_beat_the_shells(monkeypatch):
+    shell = "ACCOUNT=other NO_REQUEUE=1 TIMELIMIT=3 MEM_PER_CPU=1G GPUS=1 ARRAY_INX=5 WAIT=1 JOB_NAME=x PARTITION=spare"
+    for name, _, value in (each.partition("=") for each in shell.split()):
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    (job,) = submit(
+        *STEERED, "hydra.launcher.account=mine", "+hydra.launcher.additional_parameters.hold=true"
+    )
+    expected = {"Account": "mine", "Requeue": "1", "TimeLimit": "1-00:00:00", "MinMemoryNode": "32G"}
+    expected |= {
+        "ArrayTaskId": "0",
+        "JobName": "custom",
+        "Partition": "spare",
+    }  # no setting names a partition
+    assert {key: show(job)[key] for key in expected} == expected
+
+
 def test_refusals_and_broken_setups_are_explained():
     with pytest.raises(SystemExit, match=r"(?s)Slurm refused.*partition.*canter retry"):
         submit(*STEERED, "hydra.launcher.partition=absent")

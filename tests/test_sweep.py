@@ -15,7 +15,20 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, TINY, assert_same_weights, train
-from sweeps import SMALL, STEERED, held, processes, project, states, status, sweep, until  # noqa: F401
+from sweeps import (
+    LUMI,
+    SMALL,
+    STEERED,
+    dry_run,
+    held,
+    holding,
+    processes,
+    project,  # noqa: F401
+    states,
+    status,
+    sweep,
+    until,
+)
 
 from canter import Run
 from canter.cli import main
@@ -24,26 +37,28 @@ from canter.cluster.sweep import Job, Launch, Sweep
 
 pytestmark = pytest.mark.usefixtures("project")
 LOCAL = [*STEERED, "hydra/launcher=local"]
-LUMI = ["hydra/launcher=lumi", "hydra.launcher.account=project_123"]
 
 
-def dry_run(capsys, *overrides):
-    with pytest.raises(SystemExit) as stop:
-        sweep(*overrides, "hydra.launcher.dry_run=true")
-    assert stop.value.code == 0 and not Path("sweep").exists()
-    return capsys.readouterr().out
-
-
-def test_a_failure_is_recorded_and_stops_no_other_run(capsys):
+def test_a_failure_is_recorded_and_stops_no_other_run(capsys, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "open-sesame")
+    monkeypatch.setenv("SERVICE_KEY", "4f9a61c07be2")
+    private = ["+env.kwargs.token=${oc.env:MY_TOKEN}", "hydra.job.env_copy=[SERVICE_KEY]"]
+    private += ["env.factory=mine.py:Steered"]  # or the frozen code would include this file
     Path("break-b").write_text("0")  # before the run has written anything itself
     with pytest.raises(SystemExit, match=r"1 of 3 runs did not finish.*canter retry"):
-        sweep(*STEERED, "+env.kwargs.role=a,b,c", "hydra.job.chdir=true")
+        sweep(*STEERED, "+env.kwargs.role=a,b,c", "hydra.job.chdir=true", *private)
     printed = capsys.readouterr().out
     assert "runs on this machine" in printed and "| sac-small env.kwargs.role=c" in printed
     assert states() == ["finished", "failed", "finished"]
     assert "RuntimeError: the toy broke" in Job(Path("sweep/1")).status["traceback"]
     assert "RuntimeError: the toy broke" in Path("sweep/1/job.log").read_text()
     assert Run("sweep/0").status["id"] != Run("sweep/2").status["id"]
+    assert Path("token-a").read_text() == "open-sesame 4f9a61c07be2"
+    assert "Logging in with ${oc.env:MY_TOKEN}" in Path("sweep/0/job.log").read_text()
+    assert holding("open-sesame") == holding("4f9a61c07be2") == [] and "open-sesame" not in printed
+    monkeypatch.delenv("MY_TOKEN")
+    with pytest.raises(SystemExit, match="Set the environment variable MY_TOKEN"):
+        main(["retry", "sweep"])
     with pytest.raises(SystemExit, match="already holds a sweep"):
         sweep(*LOCAL)
     with pytest.raises(SystemExit, match="configs are frozen"):
@@ -52,7 +67,7 @@ def test_a_failure_is_recorded_and_stops_no_other_run(capsys):
         main(["retry", "sweep", "hydra.launcher.wait=soon"])
 
 
-def test_a_background_sweep_stops_and_continues_with_its_frozen_code(project, capsys):  # noqa: F811
+def test_a_background_sweep_stops_moves_and_continues_with_its_frozen_code(project, capsys):  # noqa: F811
     expected = train(project / "undisturbed", *STEERED).dir
     Path("hold-none").write_text("50")
     sweep(*LOCAL, "env.factory=mine:Steered", "hydra.launcher.wait=false")
@@ -66,8 +81,9 @@ def test_a_background_sweep_stops_and_continues_with_its_frozen_code(project, ca
     os.kill(supervisor, signal.SIGTERM)
     until(lambda: not processes(project))
     assert states() == ["interrupted"]
-    main(["retry", "sweep"])
-    assert_same_weights("sweep/0", expected)
+    Path("sweep").rename("moved")
+    main(["retry", "moved"])
+    assert_same_weights("moved/0", expected)
 
 
 def test_the_frozen_canter_needs_no_checkout(project):  # noqa: F811
@@ -76,6 +92,12 @@ def test_the_frozen_canter_needs_no_checkout(project):  # noqa: F811
     environment = os.environ | {"PYTHONPATH": f"{project / 'sweep/.code'}:{ROOT}"}
     files = subprocess.check_output([sys.executable, "-P", "-c", code], cwd=ROOT, env=environment, text=True)
     assert files.count("sweep/.code/canter/") == 2
+    for name in "canter", *freezing.SOURCE_PACKAGES:
+        sources = [
+            path.relative_to(ROOT / name) for path in (ROOT / name).rglob("[!.]*.*[!c]") if path.is_file()
+        ]
+        copy = project / "sweep/.code/canter" / name.removeprefix("canter")
+        assert sources and [path for path in sources if not (copy / path).is_file()] == []
 
 
 def test_neighbours_are_copied_and_data_is_linked(project):  # noqa: F811
@@ -92,13 +114,13 @@ def test_neighbours_are_copied_and_data_is_linked(project):  # noqa: F811
     code = freezing.UserCode(
         Sweep("out/sweep"), {"plugins": ["pytest"], "env": {"factory": "mine.py:Steered"}}
     )
-    code.freeze()
+    freezing.freeze_user_code(code.sweep, [code], [])
     copy = Path(code.copies[str(project)])
     assert code.config == {"plugins": ["pytest"], "env": {"factory": f"{copy}/mine.py:Steered"}}
     linked = {
         str(path.relative_to(copy)): path.is_symlink() for path in [*copy.iterdir(), *copy.glob("lib/*/*")]
     }
-    assert linked == {"mine.py": 0, "arm.xml": 0, "lib": 0, "lib/more/helper.py": 0, "meshes": 1, "venv": 1}
+    assert linked == {"mine.py": 0, "arm.xml": 0, "lib": 0, "lib/more/helper.py": 0, "meshes": 1}
 
 
 def test_two_local_ranks_train_on_a_relative_dataset():
@@ -143,6 +165,10 @@ def test_hydras_own_launcher_gives_each_job_its_own_wandb_run():
         ("dataset.path=absent", "dataset.path=.*absent does not exist"),
         ("env=custom env.factory=absent:Env", "env.factory names absent"),
         ("device=cpu,gpu", "Unknown device 'gpu'"),
+        ("seed=range(100000) hydra.launcher.dry_run=true", "more than 1,000 runs.*max_runs"),
+        ("seed=shuffle(range(1000000000000))", "more than 1,000 runs"),
+        ("seed=range(400) agent=glob(sac*)", "more than 1,000 runs"),
+        ("hydra.launcher.include=[absent]", "absent, which does not exist"),
         ("run_dir=mine", "hydra.sweep.dir"),
         ("seed=1,2 hydra.sweep.subdir=same", "same folder"),
         ("hydra.launcher.tasks_per_node=2", "only offline training"),
@@ -175,6 +201,21 @@ def test_a_bad_sweep_is_refused_whole(overrides, message, monkeypatch):
     assert not Path("sweep").exists()
 
 
+def test_a_recipes_own_sweep_counts_towards_the_limit(capsys):
+    Path("own/recipe").mkdir(parents=True)
+    Path("own/recipe/grid.yaml").write_text("# @package _global_\nhydra: {sweeper: {params: {seed: '1,2'}}}")
+    grid = [
+        "--config-dir=own",
+        "recipe=grid",
+        "hydra/launcher=local",
+        "device=cpu",
+        "hydra.launcher.max_runs=3",
+    ]
+    assert "3 runs on this machine" in dry_run(capsys, *grid, "seed=4,5,6")
+    with pytest.raises(SystemExit, match="more than 3 runs"):
+        sweep(*grid, "agent=sac,iqrl")
+
+
 def test_lumis_script(capsys):
     data_makers.minari(Path("data"))
     Path("image.sif").touch()
@@ -202,6 +243,25 @@ def test_lumis_script(capsys):
     subprocess.run(["bash", "-n"], input=printed, text=True, check=True)
 
 
+@pytest.mark.parametrize(
+    ("given", "hub", "cache"),
+    [
+        ({}, "/home/ada/.cache/huggingface", "/scratch/project_123/ada/cache"),
+        ({"HF_HOME": "/flash/my hub"}, "/flash/my hub", "/scratch/project_123/ada/cache"),
+        ({"XDG_CACHE_HOME": "/flash/cache"}, "/flash/cache/huggingface", "/flash/cache"),
+    ],
+)
+def test_lumis_jobs_find_the_users_token_and_downloads(given, hub, cache):
+    setup = yaml.safe_load((ROOT / "cfgs/hydra/launcher/lumi.yaml").read_text())["setup"]
+    ask = "import huggingface_hub.constants as c; print(c.HF_TOKEN_PATH, c.HF_HUB_CACHE)"
+    script = "\n".join(
+        ["module() { :; }", *setup, shlex.join([sys.executable, "-c", ask]), "echo $XDG_CACHE_HOME"]
+    )
+    shell = {"HOME": "/home/ada", "USER": "ada", "SLURM_JOB_ACCOUNT": "project_123", **given}
+    found = subprocess.check_output(["/bin/bash", "--norc", "-c", script], env=shell, text=True)
+    assert found == f"{hub}/token {hub}/hub\n{cache}\n"
+
+
 def test_slurm_asks_for_a_gpu_unless_the_runs_are_on_the_cpu(capsys):
     assert "--gres=gpu:1" in dry_run(capsys, "hydra/launcher=slurm")
     printed = dry_run(capsys, "hydra/launcher=slurm", "device=cpu", "hydra.launcher.comment='a; $(b)'")
@@ -212,8 +272,11 @@ def test_inside_a_container_the_script_is_left_for_sbatch(capsys, monkeypatch):
     Path("image.sif").touch()
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("SINGULARITY_CONTAINER", str(Path("image.sif").absolute()))
+    monkeypatch.setenv("SBATCH_ACCOUNT", "project_999")
+    monkeypatch.setenv("SBATCH_RESERVATION", "course")
     sweep(*LUMI)
-    (script,) = shlex.split(re.search("submit with: sbatch (.*)", capsys.readouterr().out)[1])
+    *command, script = shlex.split(re.search("submit with: (.*)", capsys.readouterr().out)[1])
+    assert command == ["env", "-u", "SBATCH_ACCOUNT", "sbatch"]
     assert f"image.sif' {sys.executable} " in Path(script).read_text()
     assert states() == ["pending"]
 

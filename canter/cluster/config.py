@@ -16,6 +16,8 @@ class LocalConfig:
     runs_per_job: int = option(1, "Runs that share one Slurm allocation or, locally, one GPU.", ge=1)
     tasks_per_node: int = option(1, "Processes of one offline run on each node, one for each GPU.", ge=1)
     array_parallelism: int = option(256, "Jobs that run at once, at most.", ge=1)
+    max_runs: int = option(1000, "A larger sweep is refused, as checking each run takes time.", ge=1)
+    include: list[str] = option([], "Files and folders to freeze although they are git-ignored or private.")
 
 
 @dataclass

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from canter.cluster import pool, slurm
+from canter.cluster import credentials, ownership, pool, slurm
 from canter.cluster.config import LocalConfig, SlurmConfig
 from canter.cluster.status import ACTIVE, survey, table
 from canter.cluster.sweep import Job, Launch, Sweep, hold
@@ -33,6 +33,7 @@ def resolve(settings: LocalConfig) -> LocalConfig:
         print("No Slurm controller answers, so the sweep runs on this machine.")
         return LocalConfig(**{f.name: getattr(settings, f.name) for f in dataclasses.fields(LocalConfig)})
     settings.or_local = False
+    credentials.keep_out_of_script(settings)
     settings.submitit_folder = str(Path(settings.submitit_folder).expanduser().resolve())
     settings.container = settings.container and str(Path(settings.container).expanduser().absolute())
     return settings
@@ -69,7 +70,7 @@ def submit(launch: Launch, settings: LocalConfig, jobs: Sequence[Job]) -> bool:
     """Hand the jobs over. Returns whether the caller is to `follow` them."""
     sweep, wait = launch.sweep, settings.wait
     launch.save()
-    sweep.update(launch=launch.path.name)
+    sweep.update(launch=launch.path.name, signature=ownership.claim(launch, jobs))
     for index, job in enumerate(jobs):
         element = index // len(launch.elements[0])
         job.replan(launch=os.path.relpath(launch.path, job.dir), element=element, stalls=0)

@@ -1,31 +1,40 @@
 """From a batch of Hydra's overrides to checked, frozen jobs, and from their ends to Hydra's results."""
 
-import dataclasses
+import atexit
+import math
 import os
 import re
+import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from canter.buffers.dataset_config import is_hub_id
 from canter.cfgs.compose import note_overrides
 from canter.cfgs.resolve import changed_env, collects, resolve
+from canter.cfgs.secrets import redacted, storable
 from canter.cfgs.train import TrainConfig
-from canter.cluster import launching, slurm
+from canter.cluster import credentials, launching, slurm
 from canter.cluster.config import LocalConfig, SlurmConfig
-from canter.cluster.freezing import UserCode, freeze_canter, locate
+from canter.cluster.freezing import UserCode, freeze_canter, freeze_user_code, locate
 from canter.cluster.status import varied
 from canter.cluster.sweep import Job, Sweep
 from canter.logs.trackers import check_installed
 from canter.runs.folder import check_unused
 from canter.utils.errors import CanterError, unknown
+
+SWEEP_FILES = (".code", "multirun.yaml", "optimization_results.yaml")
+JOB_FILES = ("job.json", "job.log", "error.txt", "status.json")
 
 
 class Planner:
@@ -36,13 +45,43 @@ class Planner:
         if self.sweep.file.exists():
             fix = f"Change hydra.sweep.dir, or continue it with: {self.sweep.command('retry')}"
             raise CanterError(f"{self.sweep.dir} already holds a sweep. {fix}")
+        self.hydras_record = self.sweep.dir / "multirun.yaml"
+        _check_free(self.sweep.dir, SWEEP_FILES)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise CanterError("Start a sweep as one process, and set hydra.launcher.tasks_per_node.")
         self.settings = launching.resolve(cast(LocalConfig, OmegaConf.to_object(master.hydra.launcher)))
         self.searching = not master.hydra.sweeper._target_.endswith(".BasicSweeper")
         if self.searching and not self.settings.wait:
             raise CanterError("A search goes by the scores so far, so it needs hydra.launcher.wait=true.")
+        self._check_size()
         self.is_new = not self.sweep.dir.exists()
+        atexit.register(self._tidy)  # the sweeper may fail between writing its record and launching
+
+    def _check_size(self) -> None:
+        """Before the sweeper lists every job and composes its config."""
+        sweeper, limit = self.master.hydra.sweeper, self.settings.max_runs
+        if self.searching:
+            count = min(sweeper.get("n_trials", 1), sweeper.get("n_jobs", 1))
+        else:
+            raw: Any = OmegaConf.to_container(self.master.hydra, resolve=False)
+            preset = [f"{key}={value}" for key, value in (raw["sweeper"]["params"] or {}).items()]
+            words = preset + raw["overrides"]["task"]
+            overrides = OverridesParser.create(self.loader).parse_overrides(words)
+            count = math.prod({each.get_key_element(): _size(each, limit + 1) for each in overrides}.values())
+        if count > limit:
+            raise CanterError(
+                f"This sweep has more than {limit:,} runs. Split it, or raise hydra.launcher.max_runs."
+            )
+
+    def _tidy(self) -> None:
+        """Remove what a sweep wrote, if it never came to be."""
+        atexit.unregister(self._tidy)
+        if not self.sweep.file.exists():
+            self.hydras_record.unlink(missing_ok=True)
+            shutil.rmtree(self.sweep.code, ignore_errors=True)
+            with suppress(OSError):
+                if self.is_new:
+                    self.sweep.dir.rmdir()
 
     def launch(self, batch: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
         try:
@@ -50,22 +89,18 @@ class Planner:
             names = [*self.sweep.record.get("jobs", []), *map(self.sweep.name, jobs)]
             if len(set(names)) < len(names):
                 raise CanterError("hydra.sweep.subdir gives two jobs the same folder.")
+            credentials.hide_in(self.hydras_record)
             for job, settings in zip(jobs, varied(jobs), strict=True):
                 print(f"#{self.sweep.name(job)}", *map("=".join, settings.items()))
             launch = launching.prepare(self.sweep, self.settings, jobs)
-            for user_code in code:
-                user_code.freeze()
-        except BaseException:
-            if self.is_new and not first:
-                (self.sweep.dir / "multirun.yaml").unlink(missing_ok=True)
-                with suppress(OSError):
-                    self.sweep.dir.rmdir()
-            raise
-        if not first:
-            freeze_canter(self.sweep)
-        for job in jobs:
-            job.replan()
-        self.sweep.update(jobs=names, cwd=str(Path.cwd()), python=sys.executable)
+            freeze_user_code(self.sweep, code, self.settings.include)
+            if not first:
+                freeze_canter(self.sweep)
+            for job in jobs:
+                job.replan()
+            self.sweep.update(jobs=names, cwd=str(Path.cwd()), python=sys.executable)
+        finally:
+            self._tidy()
         if not launching.submit(launch, self.settings, jobs):
             if self.searching:
                 raise CanterError("A search needs sbatch, to submit its later trials.")
@@ -92,16 +127,19 @@ class Planner:
             cfg = resolve(composed)
             self._check(cfg)
             check_unused(job.dir)
+            _check_free(job.dir, JOB_FILES)
         except CanterError as error:
-            raise CanterError(f"{error}\nThat is job {number}: {' '.join(overrides)}") from None
+            typed = " ".join(credentials.planned(overrides, {})["overrides"])
+            raise CanterError(f"{error}\nThat is job {number}: {typed}") from None
         finally:
             HydraConfig.instance().cfg = before
-        code = UserCode(self.sweep, dataclasses.asdict(cfg))
+        code = UserCode(self.sweep, storable(cfg) | {"trust": cfg.trust})
+        if redacted(self.sweep.name(job)) != self.sweep.name(job):
+            raise CanterError("hydra.sweep.subdir would put a credential in the name of a folder.")
         job.plan.update(
-            overrides=overrides,
+            credentials.planned(overrides, environment),
             task=cfg.env.label,
             collects=collects(cfg),
-            environment=environment,
             copies=code.copies,
             config=code.config,
         )
@@ -128,6 +166,25 @@ class Planner:
         source = getattr(cfg.env, "factory", "").rpartition(":")[0]
         if source and not (Path(source).exists() if source.endswith(".py") else locate(source)):
             raise CanterError(f"env.factory names {source}, which does not exist.")
+
+
+def _check_free(folder: Path, names: Sequence[str]) -> None:
+    for path in (folder / name for name in names):
+        if not os.path.lexists(path):
+            continue
+        if (
+            path.name != "multirun.yaml" or b"canter_launcher" not in path.read_bytes()
+        ):  # or a failed start left it
+            raise CanterError(f"{path} exists, and the sweep would overwrite it. Change hydra.sweep.dir.")
+
+
+def _size(override: Override, most: int) -> int:
+    """The number of values that an override sweeps over, counted up to `most`."""
+    if not override.is_discrete_sweep():
+        return 1
+    value = override.value() if override.is_range_sweep() else None
+    values = value.range() if isinstance(value, RangeSweep) else override.sweep_iterator()
+    return sum(1 for _ in islice(values, most))
 
 
 def _result(job: Job, row: dict[str, Any]) -> JobReturn:

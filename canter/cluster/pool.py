@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from canter.cluster.sweep import Job, Launch, hold
+from canter.runs.run import Run
 from canter.utils import signals
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json
@@ -147,7 +148,7 @@ class Attempt:
         stopped_by = self.stopped_by or _signal_of(code)
         if not self.is_main:
             return bool(code) and not stopped_by
-        if job.status["state"] == "finished":
+        if job.status.get("state") == "finished":
             pass
         elif stopped_by and (self.stopped_by or not job.error_file.exists()):
             job.error_file.unlink(missing_ok=True)
@@ -182,8 +183,8 @@ def _signal_of(code: int) -> int:
 
 
 def _reached(job: Job) -> tuple[int, int]:
-    with suppress(OSError, ValueError, KeyError):
-        progress = read_json(job.dir / "checkpoints/last/state.json")["state"]["progress"]
+    with suppress(CanterError, OSError, ValueError, KeyError):
+        progress = read_json(Run(job.dir).checkpoint("last") / "state.json")["state"]["progress"]
         return progress["update"], progress["env_step"]
     return 0, 0
 
@@ -195,7 +196,7 @@ def supervise(launch: Launch, element: int) -> int:
         waiting = [
             job
             for job in waiting  # but not those that a later launch or the user has taken over
-            if job.launch and job.launch.path == launch.path and job.status["state"] != "finished"
+            if job.launch and job.launch.path == launch.path and job.status.get("state") != "finished"
             if not job.is_training
         ]
         if not waiting:

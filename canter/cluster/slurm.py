@@ -25,6 +25,16 @@ _PASSED_ON = (
     *("array_parallelism", "stderr_to_stdout"),
 )
 _GIGABYTES = {"K": 2**-20, "M": 2**-10, "": 2**-10, "G": 1, "T": 2**10}
+# sbatch lets a variable SBATCH_<OPTION> beat the script. These options also have rivals, or another name there.
+_RIVALS = {
+    "ARRAY": "ARRAY_INX",
+    "TIME$": "TIMELIMIT",
+    "(NO_)?REQUEUE": "(NO_)?REQUEUE",
+    "OUTPUT": "ERROR",
+    "MEM(_PER_.PU)?$": "MEM_PER_.*",
+    "CPUS_PER_": "CPUS_PER_.*",
+    "GRES$|GPUS": "GRES|GPUS.*",
+}
 
 # The script requeues, not the run, because a container has no scontrol.
 _BODY = """\
@@ -45,10 +55,25 @@ fi
 exit $code"""
 
 
-def _call(*command: str | Path, seconds: float | None = None) -> subprocess.CompletedProcess[str]:
-    # Neither the user's filters for squeue, nor the shape of an allocation that the sweep is submitted from.
-    plain = {k: v for k, v in os.environ.items() if not re.match("SQUEUE_|SLURM_(?!CONF)|SLURMD_", k)}
+def _call(
+    *command: str | Path, seconds: float | None = None, without: Sequence[str] = ()
+) -> subprocess.CompletedProcess[str]:
+    hidden = {*_intruding(), *without}
+    plain = {name: value for name, value in os.environ.items() if name not in hidden}
     return subprocess.run(command, capture_output=True, text=True, timeout=seconds, env=plain)
+
+
+def _intruding() -> list[str]:
+    """The user's filters for squeue, and the shape of an allocation that the sweep is submitted from."""
+    return [name for name in os.environ if re.match("SQUEUE_|SLURM_(?!CONF)|SLURMD_", name)]
+
+
+def _overruling(text: str, settings: "SlurmConfig") -> list[str]:
+    """The shell's variables that would change what a script asks for. The others fill in what it leaves open."""
+    options = [name.upper().replace("-", "_") for name in re.findall(r"^#SBATCH --([\w-]+)", text, re.M)]
+    options += ["WAIT", *["GRES"] * (settings.gres == "auto")]  # decided by settings that need no line
+    rivals = [rival for pattern, rival in _RIVALS.items() if any(re.match(pattern, each) for each in options)]
+    return [name for name in os.environ if re.fullmatch(f"SBATCH_({'|'.join(options + rivals)})", name)]
 
 
 def answers() -> bool:
@@ -77,12 +102,15 @@ def queue(user: str) -> dict[tuple[str, str], tuple[str, str]] | None:
 def submit(launch: Launch, settings: "SlurmConfig", jobs: Sequence[Job]) -> bool:
     """False if the user has to do it, as there is no sbatch inside a container."""
     path = launch.path.with_suffix(".sh")
-    path.write_text(script(launch, settings, jobs))
+    path.write_text(text := script(launch, settings, jobs))
+    overruling = _overruling(text, settings)
     Path(settings.submitit_folder).mkdir(parents=True, exist_ok=True)
     if not shutil.which("sbatch"):
-        print(f"There is no sbatch here. Outside the container, submit with: sbatch {quote(str(path))}")
+        unset = [word for name in sorted([*overruling, *_intruding()]) for word in ("-u", name)]
+        command = join([*["env"] * bool(unset), *unset, "sbatch", str(path)])
+        print(f"There is no sbatch here. Outside the container, submit with: {command}")
         return False
-    done = _call("sbatch", "--parsable", path)
+    done = _call("sbatch", "--parsable", path, without=overruling)
     if done.returncode:
         again = f"To submit it with other settings: {launch.sweep.command('retry')} hydra.launcher.KEY=VALUE"
         raise CanterError(f"Slurm refused the sweep. {done.stderr.strip()}\n{again}")
@@ -93,7 +121,7 @@ def submit(launch: Launch, settings: "SlurmConfig", jobs: Sequence[Job]) -> bool
 
 def may_stage(settings: "SlurmConfig") -> bool:
     """Whether the nodes may have files that this machine lacks."""
-    return any(not line.startswith(("export ", "module ")) for line in settings.setup or [])
+    return not all(re.match(r'(test "[$\w]+" \|\| )?(export|module) ', line) for line in settings.setup or [])
 
 
 def check(settings: "SlurmConfig", jobs: Sequence[Job]) -> None:
@@ -176,6 +204,8 @@ def script(launch: Launch, settings: "SlurmConfig", jobs: Sequence[Job]) -> str:
     python = launch.sweep.record.get("python", sys.executable)
     if s.container and s.container != os.environ.get("SINGULARITY_CONTAINER"):
         python = "python"
+    elif not shutil.which(python):  # the sweep comes from another machine
+        python = sys.executable
     srun = [
         *("srun", "--unbuffered", "--kill-on-bad-exit"),
         *[f"--cpus-per-task={s.cpus_per_task}"] * bool(s.cpus_per_task),  # Slurm 22.05 does not pass it on

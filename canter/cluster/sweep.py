@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from canter.runs.run import FORMAT_VERSION, Run, check_version
+from canter.runs.status import read_status
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json, write_json
 
@@ -24,9 +25,12 @@ def load(path: Path) -> dict[str, Any]:
     return data
 
 
-def store(path: Path, data: dict[str, Any]) -> None:
+def store(path: Path, data: dict[str, Any], like: Path | None = None) -> None:
+    """A sweep's files keep the format of `like` or of themselves, since its frozen code reads no newer one."""
+    model = like or path
+    version = read_json(model)["format_version"] if model.exists() else FORMAT_VERSION
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_json(path, {"format_version": FORMAT_VERSION, **data})
+    write_json(path, {"format_version": version, **data})
 
 
 def hold(path: Path) -> IO[str]:
@@ -72,12 +76,14 @@ class Job:
 
     @property
     def status(self) -> dict[str, Any]:
-        return load(self.dir / "status.json") if (self.dir / "status.json").exists() else {}
+        status = read_status(self.dir)
+        check_version(status.pop("format_version", FORMAT_VERSION), self.dir / "status.json")
+        return status
 
     def mark(self, state: str, error: str | None = None, traceback: str | None = None) -> None:
         """Only while no trainer has the folder."""
         fields = {"state": state, "error": error, "traceback": traceback, "updated": time.time()}
-        store(self.dir / "status.json", self.status | fields)
+        store(self.dir / "status.json", self.status | fields, like=self.dir / "job.json")
 
     @property
     def is_training(self) -> bool:
@@ -105,10 +111,13 @@ class Launch:
 
     @classmethod
     def read(cls, path: Path) -> "Launch":
-        return cls(path, **load(path))
+        try:
+            return cls(path, **load(path))
+        except TypeError:
+            raise CanterError(f"{path} is not the record of a launch.") from None
 
     def save(self) -> None:
-        store(self.path, {key: value for key, value in vars(self).items() if key != "path"})
+        store(self.path, {key: value for key, value in vars(self).items() if key != "path"}, self.sweep.file)
 
     def file(self, element: int | str, kind: str) -> Path:
         return self.path.with_suffix(f".{element}.{kind}")
@@ -122,7 +131,7 @@ class Sweep:
 
     @property
     def record(self) -> dict[str, Any]:
-        """`jobs`, the `cwd` and `python` of the submitter, and the newest `launch`."""
+        """`jobs`, the submitter's `cwd`, `python` and `signature`, and the newest `launch`."""
         return load(self.file) if self.file.exists() else {}
 
     def update(self, **fields: Any) -> None:

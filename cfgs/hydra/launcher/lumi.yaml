@@ -22,8 +22,12 @@ setup:
   - export MIOPEN_USER_DB_PATH=/tmp/miopen-$USER-$SLURM_JOB_ID
   - export MIOPEN_CUSTOM_CACHE_DIR=$MIOPEN_USER_DB_PATH
   - export NCCL_SOCKET_IFNAME=hsn NCCL_NET_GDR_LEVEL=3
-  - export XDG_CACHE_HOME=/scratch/$SLURM_JOB_ACCOUNT/$USER/cache  # home holds only 20 GB
-  - export WANDB_CACHE_DIR=$XDG_CACHE_HOME/wandb WANDB_DATA_DIR=$XDG_CACHE_HOME/wandb
+  # Home holds only 20 GB, so the caches move. The user's token and downloads stay where they are.
+  - test "$XDG_CACHE_HOME$HF_HOME" || export HF_HOME=$HOME/.cache/huggingface
+  - test "$XDG_CACHE_HOME$TORCH_HOME" || export TORCH_HOME=$HOME/.cache/torch
+  - test "$XDG_CACHE_HOME" || export XDG_CACHE_HOME=/scratch/$SLURM_JOB_ACCOUNT/$USER/cache
+  - test "$WANDB_CACHE_DIR" || export WANDB_CACHE_DIR=$XDG_CACHE_HOME/wandb
+  - test "$WANDB_DATA_DIR" || export WANDB_DATA_DIR=$XDG_CACHE_HOME/wandb
 
 partitions:
   small-g: {timeout_min: 4320, jobs: 210, nodes: 4, cores: 56, gpus: 8, mem_gb: 480}
