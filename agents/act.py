@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from canter.agents.base import Agent, Metrics
-from canter.agents.imitation import ChunkPolicy, ImitationConfig, Imitator
+from canter.agents.base import Metrics, pure
+from canter.agents.config import MAX_BATCH
+from canter.agents.imitation import ChunkPolicy, ImitationConfig
 from canter.agents.networks.coordinates import Observation
 from canter.agents.networks.denoisers import sinusoids
 from canter.agents.networks.noise import normal_like
@@ -22,7 +23,7 @@ from canter.utils.spec import Spec
 
 @dataclass
 class ACTConfig(ImitationConfig):
-    batch_size: int = option(64, "Windows per update, over all processes.", ge=1)
+    batch_size: int = option(64, "Windows per update, over all processes.", ge=1, le=MAX_BATCH)
     history: int = option(1, "Observations that the policy sees, the newest included.", ge=1, le=64)
     width: int = option(64, "The size of each token.", ge=4)
     heads: int = option(4, "Attention heads.", ge=1)
@@ -47,8 +48,8 @@ class ACTConfig(ImitationConfig):
                 f"agent.width={self.width} must be a multiple of 4 and of agent.heads={self.heads}."
             )
 
-    def build(self, spec: Spec) -> Agent:
-        return Imitator(self, spec, ACTPolicy)
+    def build_policy(self, spec: Spec) -> "ACTPolicy":
+        return ACTPolicy(self, self.observed(spec))
 
 
 def masked_l1(predicted: Tensor, action: Tensor, weight: Tensor) -> Tensor:
@@ -140,6 +141,7 @@ class ACTPolicy(ChunkPolicy):
         kl = (mean.square() + log_variance.exp() - log_variance - 1).sum(-1).mean() / 2
         return {"loss": l1 + self.cfg.kl_weight * kl, "l1_loss": l1, "kl": kl}
 
+    @pure
     def predict(self, observation: Observation) -> Tensor:
         vectors, maps = self.inputs(observation, augment=False)
         return self._decode(vectors, maps, None, 0.0)

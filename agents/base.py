@@ -1,97 +1,65 @@
 """The Agent contract."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from canter.agents.common.graphs import Graphs
+from canter.agents.common.purity import pure
 from canter.agents.config import AgentConfig
 from canter.agents.networks.targets import Target
+from canter.utils.errors import CanterError
 from canter.utils.spec import Spec, Window
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
-Metrics = dict[str, Tensor]
-Forward = Callable[[Mapping[str, Tensor], bool], Tensor]
+__all__ = ["Agent", "Metrics", "Observation", "Policy", "observation_at", "pure"]
+
+Metrics = dict[str, Any]  # numbers, or tensors of one number
+Observation = Mapping[str, Tensor]
+
+UPGRADE = "Write `update(self, batch)` in place of `learn` and `schedule`, as CHANGELOG.md shows."
 
 
-@dataclass(frozen=True)
-class Batch:
-    """The tensors of a batch of windows; `utils.spec.Window` gives their shapes."""
-
-    observation: dict[str, Tensor]
-    action: Tensor
-    reward: Tensor
-    terminated: Tensor
-    valid: Tensor
-
-    @classmethod
-    def of(cls, windows: "TensorDict") -> "Batch":
-        return cls(**windows.to_dict())
-
-    def tensors(self) -> list[Tensor]:
-        return [self.action, self.reward, self.terminated, self.valid, *self.observation.values()]
-
-    def with_tensors(self, tensors: Sequence[Tensor]) -> "Batch":
-        """The inverse of `tensors`."""
-        return Batch(dict(zip(self.observation, tensors[4:], strict=True)), *tensors[:4])
-
-    def from_step(self, start: int) -> "Batch":
-        """Without the window's first `start` steps."""
-        return (
-            Batch(self.observation, *(tensor[:, start:] for tensor in self.tensors()[:4])) if start else self
-        )
-
-    def observation_at(self, index: int) -> dict[str, Tensor]:
-        """What the policy would see at `Window.observe_at[index]`."""
-        return {key: value[:, index] for key, value in self.observation.items()}
+def observation_at(batch: "TensorDict", index: int) -> dict[str, Tensor]:
+    """What the policy would see at `Window.observe_at[index]`."""
+    return {key: value[:, index] for key, value in batch["observation"].items()}
 
 
 class Policy(nn.Module, ABC):
-    """An agent's acting state: the weights and normalisation that turn observations into actions.
+    """The weights and normalisation that turn observations into actions: all that acting needs.
 
-    It remembers nothing between calls; `agents.common.controller.Controller` keeps each environment's history and
-    queued actions.
+    It remembers nothing between calls. `Controller` keeps each environment's history and queued actions.
     """
 
+    # What it sees and does, and over how many steps. Unless it sets them, they are its agent's.
+    input_spec: Spec
+    n_obs_steps: int
+    optional: tuple[str, ...] = ()  # observations for which it has a default
     # If set, the policy is asked at every step, and its overlapping predictions are averaged with weights
     # exp(-ensemble_decay * i), where i = 0 is the oldest.
     ensemble_decay: float | None = None
-    recordable = False  # whether `forward` keeps to the rule of `Agent.learn`, so that it can be compiled
 
     @abstractmethod
-    def forward(self, observation: Mapping[str, Tensor], explore: bool = False) -> Tensor:
+    def forward(self, observation: Observation, explore: bool = False) -> Tensor:
         """From {key: [batch, history, *shape]} to [batch, steps, action_dim], both in the robot's units."""
 
-    def accelerated(self, compile: bool, cuda_graphs: bool) -> Forward:
-        """`forward` for acting, without gradients, on observations from any device."""
-        graphs = Graphs(self, "policy", compile and self.recordable, cuda_graphs and self.recordable)
 
-        def forward(observation: Mapping[str, Tensor], explore: bool) -> Tensor:
-            def eager(tensors: Sequence[Tensor]) -> Metrics:
-                return {"action": self(dict(zip(observation, tensors, strict=True)), explore)}
+class Agent(nn.Module):
+    """A learning method. A subclass sets `window` and `policy`, and writes `update`.
 
-            return graphs.run(eager, list(observation.values()), explore, *observation)["action"]
-
-        return forward
-
-
-class Agent(nn.Module, ABC):
-    """A learning method. All its state is in `state_dict()` and `counters`, which checkpoints hold.
-
-    A subclass sets `window` and `policy`, and writes `learn`.
+    Checkpoints hold its modules, optimisers, schedulers, `counters` and other attributes.
     """
 
     window: Window
     policy: Policy
     uniform_warmup = True  # whether warm-up actions are uniform, or the untrained policy's
     planned_updates = 0  # the run's `offline_steps`, for learning-rate schedules
+    validates = False  # whether each evaluation scores the policy's actions on held-out demonstrations
     gains_from_compiling = True  # whether `compile=auto` may choose to
 
     def __init__(self, cfg: AgentConfig, spec: Spec) -> None:
@@ -99,48 +67,47 @@ class Agent(nn.Module, ABC):
         self.cfg: Any = cfg
         self.spec = spec
         self.device = torch.device(cfg.device)
-        self.counters: dict[str, float] = {"updates": 0}
-        self._graphs: Graphs | None = None
+        self.counters: dict[str, Any] = {"updates": 0}  # the loop keeps `updates` at the number made so far
 
-    @abstractmethod
-    def learn(self, batch: Batch, **schedule: bool) -> Metrics:
-        """One gradient step, in place. Returns scalar tensors.
+    def update(self, batch: "TensorDict") -> Metrics:
+        """One gradient step on a batch of windows, whose shapes `Window` gives. Returns numbers to log.
 
-        It may be recorded once and replayed (`agents.common.graphs`), so it must not read a tensor's value in Python
-        or change a Python object.
+        It runs as it is written, on every call. Only the methods marked `@pure` that it calls may be compiled.
         """
+        raise CanterError(f"{type(self).__name__} has no `update`. {UPGRADE}")
 
-    def schedule(self, updates: int) -> dict[str, bool]:
-        """The arguments of `learn` after `updates` updates, such as whether the actor is due."""
-        return {}
-
-    def update(self, windows: "TensorDict") -> Metrics:
-        batch, schedule = Batch.of(windows), self.schedule(int(self.counters["updates"]))
-
-        def eager(tensors: Sequence[Tensor]) -> Metrics:
-            metrics = self.learn(batch.with_tensors(tensors), **schedule)
-            return {name: value.detach() for name, value in metrics.items()}
-
-        if self._graphs is None:  # only now, because `compile=auto` goes by the size of the built agent
-            self._graphs = Graphs(self, "update", bool(self.cfg.compile), self.cfg.captures)
-        metrics = self._graphs.run(eager, batch.tensors(), *schedule.values(), *batch.observation)
-        self.counters["updates"] += 1
-        return metrics
-
-    def random_action(self) -> Tensor:
-        """A warm-up action in the robot's units, on the CPU."""
+    def random_actions(self, count: int) -> Tensor:
+        """Warm-up actions in the robot's units, as [count, action_dim] on the CPU."""
         low, high = torch.tensor([self.spec.action_low, self.spec.action_high])
-        return low + (high - low) * torch.rand(len(low))
+        return low + (high - low) * torch.rand(count, len(low))
 
-    def calibrate(self, sample: Callable[[Window], Batch]) -> None:
+    def calibrate(self, sample: Callable[[Window], "TensorDict"]) -> None:
         """Measure the dataset before the first update. `sample` gives many windows, the same on every rank."""
 
     def observe(self, reward: float, done: bool, warmup: bool) -> None:
-        """Hear of a collected step, for running statistics and exploration schedules."""
+        """Called for each collected step of any environment, for schedules and running statistics."""
 
-    def diagnose(self, batch: Batch) -> dict[str, float]:
+    def observe_batch(self, steps: "TensorDict", episodes: int) -> None:
+        """Called with the steps that were collected together: those of `envs.rollout`, and their `warmup` flags.
+
+        A schedule that goes by training episodes should move on by `episodes`.
+        """
+        if type(self).observe is not Agent.observe:
+            columns = (steps["next", "reward"], steps["next", "done"], steps["warmup"])
+            for step in zip(*(column.flatten().tolist() for column in columns), strict=True):
+                self.observe(*step)
+
+    def diagnose(self, batch: "TensorDict") -> dict[str, float]:
         """Run the networks without learning, and return measures that are too costly for every update."""
-        self.policy(batch.observation_at(0))
+        self.policy(observation_at(batch, 0))
+        return {}
+
+    def validation_losses(self, batch: "TensorDict") -> Metrics:
+        """With `validates`, these are averaged over held-out windows and logged as `valid/*`."""
+        return {}
+
+    def preview(self, batch: "TensorDict") -> dict[str, Tensor]:
+        """With `validates`, pictures of a few windows as the network gets them: uint8 images, or [windows, numbers]."""
         return {}
 
     def adopt_policy(self) -> None:

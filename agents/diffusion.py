@@ -11,9 +11,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from canter.agents.base import Agent, Forward, Metrics
-from canter.agents.common.graphs import Graphs
-from canter.agents.imitation import ChunkPolicy, ImitationConfig, Imitator
+from canter.agents.base import Metrics, pure
+from canter.agents.config import MAX_BATCH
+from canter.agents.imitation import ChunkPolicy, ImitationConfig
 from canter.agents.networks.coordinates import Observation
 from canter.agents.networks.denoisers import Denoiser, ResidualMLP, UNet
 from canter.agents.networks.noise import per_row
@@ -26,7 +26,7 @@ from canter.utils.spec import Spec
 
 @dataclass
 class DiffusionConfig(ImitationConfig):
-    batch_size: int = option(128, "Windows per update, over all processes.", ge=1)
+    batch_size: int = option(128, "Windows per update, over all processes.", ge=1, le=MAX_BATCH)
     denoiser: str = option("mlp", "A residual MLP, or the paper's temporal U-Net.", choices=("mlp", "unet"))
     widths: list[int] = option([256, 256, 256], "Of the MLP's blocks, or of the U-Net's levels.", ge=1)
     kernel_size: int = option(5, "Of the U-Net's convolutions.", choices=(1, 3, 5, 7, 9))
@@ -63,8 +63,8 @@ class DiffusionConfig(ImitationConfig):
                 f"This U-Net needs multiples of 8 in agent.widths and of {multiple} in agent.horizon."
             )
 
-    def build(self, spec: Spec) -> Agent:
-        return Imitator(self, spec, DiffusionPolicy)
+    def build_policy(self, spec: Spec) -> "DiffusionPolicy":
+        return DiffusionPolicy(self, self.observed(spec))
 
 
 class DiffusionPolicy(ChunkPolicy):
@@ -88,15 +88,11 @@ class DiffusionPolicy(ChunkPolicy):
         else:
             self.denoiser = ResidualMLP(cfg.horizon * spec.action_dim, context, cfg.level_width, cfg.widths)
         self.schedule = NoiseSchedule(cfg.noise_levels, cfg.prediction)
-        self._graphs = Graphs(self.denoiser, "denoiser")
 
-    def accelerated(self, compile: bool, cuda_graphs: bool) -> Forward:
-        """Records one denoising step, since all of them together would take minutes to compile."""
-        self._graphs = Graphs(self.denoiser, "denoiser", compile, cuda_graphs)
-        return self
-
-    def _denoise(self, *tensors: Tensor) -> Tensor:
-        return self._graphs.run(lambda inputs: {"output": self.denoiser(*inputs)}, tensors)["output"]
+    @pure
+    def denoise(self, chunk: Tensor, film: Tensor) -> Tensor:
+        """One step is marked, since all of them together would take minutes to compile."""
+        return self.denoiser(chunk, film)
 
     def _condition(self, observation: Observation, augment: bool) -> Tensor:
         vectors, maps = self.inputs(observation, augment)
@@ -129,7 +125,7 @@ class DiffusionPolicy(ChunkPolicy):
             torch.tensor(self.schedule.visited(cfg.sampling_steps), device=film.device)
         )
         return self.schedule.sample(
-            lambda x, step: self._denoise(x, film + levels[step]),
+            lambda x, step: self.denoise(x, film + levels[step]),
             cfg.temperature * torch.randn(film.shape[0], *self.shape, device=film.device),
             cfg.sampling_steps,
             cfg.sampler == "ddpm",

@@ -5,13 +5,13 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from canter.agents.base import Agent, Batch, Metrics, Policy
+from canter.agents.base import Agent, Metrics, Policy, observation_at, pure
 from canter.agents.config import AgentConfig
 from canter.agents.networks.coordinates import GOAL_STATE, Coordinates, Observation
 from canter.agents.networks.noise import normal_like, per_row
@@ -21,6 +21,9 @@ from canter.agents.optim import Adam
 from canter.utils.errors import CanterError
 from canter.utils.options import option
 from canter.utils.spec import GOAL, Spec, Window
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
 
 
 @dataclass
@@ -83,6 +86,23 @@ class ImitationConfig(AgentConfig):
         """The time of a chunk's first action; the newest observation's is 0."""
         return 0
 
+    def build_policy(self, spec: Spec) -> "ChunkPolicy":
+        raise NotImplementedError
+
+    def build(self, spec: Spec) -> Agent:
+        return Imitator(self, spec)
+
+    def adopt(self, spec: Spec) -> None:
+        self.vision.adopt(seen := self.observed(spec))
+        if "instruction" in seen.observations:
+            self.text_width = self.instruction_width()
+
+    def instruction_width(self) -> int:
+        if self.text_width is not None:
+            return self.text_width
+        with hub("agent.text_encoder", self.text_encoder) as transformers:
+            return transformers.AutoConfig.from_pretrained(self.text_encoder).hidden_size
+
     def observed(self, spec: Spec) -> Spec:
         """`spec` with the goals that are asked for, and without an instruction that never varies."""
         features = dict(spec.observations)
@@ -108,11 +128,8 @@ class Inputs(nn.Module):
         self.sizes = dict(self.coordinates.sizes)
         self.instructions = None
         if "instruction" in spec.observations:
-            if cfg.text_width is None:
-                with hub("agent.text_encoder", cfg.text_encoder) as transformers:
-                    cfg.text_width = transformers.AutoConfig.from_pretrained(cfg.text_encoder).hidden_size
-            self.instructions = Instructions(cfg.text_encoder, cfg.text_width, spec.instructions)
-            self.sizes["instruction"] = cfg.text_width
+            self.sizes["instruction"] = width = cfg.instruction_width()
+            self.instructions = Instructions(cfg.text_encoder, width, spec.instructions)
 
         images = {key: feature.shape for key, feature in spec.observations.items() if feature.is_image}
         # A goal image goes through its camera's trunk.
@@ -141,11 +158,11 @@ class Inputs(nn.Module):
 
 class ChunkPolicy(Policy):
     default_goal: Tensor
-    recordable = True
 
     def __init__(self, cfg: ImitationConfig, spec: Spec, by_range: bool) -> None:
         super().__init__()
         self.cfg: Any = cfg
+        self.input_spec, self.n_obs_steps = spec, cfg.history
         self.inputs = Inputs(cfg, spec, by_range)
         goal = spec.observations.get(GOAL_STATE)
         if cfg.default_goal and (goal is None or goal.size != len(cfg.default_goal)):
@@ -177,15 +194,15 @@ class Imitator(Agent):
 
     policy: ChunkPolicy
     goal_places: Tensor
-    gains_from_compiling = False
+    validates, gains_from_compiling = True, False
 
-    def __init__(self, cfg: ImitationConfig, spec: Spec, build: Callable[[Any, Spec], ChunkPolicy]) -> None:
+    def __init__(self, cfg: ImitationConfig, spec: Spec) -> None:
         super().__init__(cfg, cfg.observed(spec))
         steps = range(cfg.first_step, cfg.first_step + cfg.horizon)
         self.window = Window(tuple(self.spec.observations), steps, (0, *cfg.goal_steps), cfg.history)
         places = torch.tensor([step - 1 - cfg.first_step for step in cfg.goal_steps], dtype=torch.int64)
         self.register_buffer("goal_places", places, persistent=False)  # of the action that reaches each
-        self.policy = build(cfg, self.spec)
+        self.policy = cfg.build_policy(self.spec)
         # What is fetched and never learns is shared, not copied.
         fixed = {
             id(module): module
@@ -224,42 +241,61 @@ class Imitator(Agent):
         spent = ((steps - warmup) / (total - warmup)).clamp(0, 1)
         return rising * (1 - spent if cfg.lr_schedule == "linear" else (1 + (math.pi * spent).cos()) / 2)
 
-    def calibrate(self, sample: Callable[[Window], Batch]) -> None:
+    def calibrate(self, sample: Callable[[Window], "TensorDict"]) -> None:
         if self.cfg.relative_to:
             keys = tuple(key for key in self.window.keys if key.removeprefix(GOAL) == "state")
             batch = sample(replace(self.window, keys=keys, observe_at=(0,)))
             for network in filter(None, (self.policy, self.trained)):
-                network.inputs.coordinates.calibrate(batch.observation_at(0), batch.action)
+                network.inputs.coordinates.calibrate(observation_at(batch, 0), batch["action"])
 
     def adopt_policy(self) -> None:
         if self.trained is not None:
             self.trained.load_state_dict(self.policy.state_dict())
 
-    def _with_nearer_goals(self, batch: Batch) -> Batch:
+    def _with_nearer_goals(self, batch: "TensorDict") -> "TensorDict":
         """Hindsight relabelling. Past its new goal a window is padded, as it would be past an episode's end."""
-        cfg, rows = self.cfg, torch.arange(len(batch.valid), device=self.device)
+        cfg, rows = self.cfg, torch.arange(len(batch["valid"]), device=self.device)
         nearer = per_row(torch.rand, len(rows), 1, device=self.device) < cfg.goal_share
         chosen = per_row(torch.randint, len(rows), high=len(cfg.goal_steps), device=self.device)
-        observation = {key: value[:, :1] for key, value in batch.observation.items()}
+        observation = {key: value[:, :1] for key, value in batch["observation"].items()}
         for key in (key for key in observation if key.startswith(GOAL)):
-            later = batch.observation[key.removeprefix(GOAL)][rows, 1 + chosen, -1][:, None, None]
+            later = batch["observation", key.removeprefix(GOAL)][rows, 1 + chosen, -1][:, None, None]
             observation[key] = later.where(nearer.view(-1, *[1] * (later.dim() - 1)), observation[key])
         places = torch.arange(cfg.horizon, device=self.device)
         last = (self.goal_places[chosen, None]).where(nearer, cfg.horizon)
-        action = batch.action[rows[:, None], places.minimum(last)]
-        return replace(batch, observation=observation, action=action, valid=batch.valid & (places <= last))
+        action = batch["action"][rows[:, None], places.minimum(last)]
+        valid = batch["valid"] & (places <= last)
+        return batch.copy().update({"observation": observation, "action": action, "valid": valid})
 
-    def losses(self, network: ChunkPolicy, batch: Batch, real_share: Tensor, augment: bool) -> Metrics:
+    def losses(self, network: ChunkPolicy, batch: "TensorDict", real_share: Tensor, augment: bool) -> Metrics:
         """`real_share` is the share of the whole batch's actions that are not padding."""
-        observation = batch.observation_at(0)
-        action = network.inputs.coordinates.to_unit(batch.action, observation)
+        observation = observation_at(batch, 0)
+        action = network.inputs.coordinates.to_unit(batch["action"], observation)
         with self.mixed_precision():
-            return network.loss(observation, action, batch.valid / real_share.clamp(min=1e-9), augment)
+            return network.loss(observation, action, batch["valid"] / real_share.clamp(min=1e-9), augment)
 
-    def learn(self, batch: Batch, **schedule: bool) -> Metrics:
+    def validation_losses(self, batch: "TensorDict") -> Metrics:
+        return self.losses(self.policy, batch, batch["valid"].float().mean(), augment=False)
+
+    def preview(self, batch: "TensorDict") -> dict[str, Tensor]:
+        inputs, observation = self.policy.inputs, observation_at(batch, 0)
+        images = {
+            key: inputs.trunk(key).view(observation[key][:, -1], augment=True) for key in inputs.map_shapes
+        }
+        numbers = inputs.coordinates.vectors(observation)
+        numbers["action chunk"] = inputs.coordinates.to_unit(batch["action"], observation)
+        panels = {key: torch.cat(frames.unbind(), 1).byte() for key, frames in images.items()}
+        return panels | {f"{key}, normalised": value.flatten(1) for key, value in numbers.items()}
+
+    def update(self, batch: "TensorDict") -> Metrics:
+        self.counters["updates"] += 1
+        return self.gradient_step(batch)
+
+    @pure
+    def gradient_step(self, batch: "TensorDict") -> Metrics:
         if self.cfg.goal_steps:
             batch = self._with_nearer_goals(batch)
-        parts, real_share = self.cfg.accumulate, batch.valid.float().mean()
+        parts, real_share = self.cfg.accumulate, batch["valid"].float().mean()
         if dist.is_initialized():
             dist.all_reduce(real_share.div_(dist.get_world_size()))
         weights = [weight for optimiser in self.optimisers for weight in optimiser.weights]
@@ -267,7 +303,7 @@ class Imitator(Agent):
         gradients: list[Tensor] = []
         for index in range(parts):
             # Every n-th row, so that a part has the same rows however many processes share the batch.
-            part = batch.with_tensors([tensor[index::parts] for tensor in batch.tensors()])
+            part = batch[index::parts]
             losses = self.losses(self.trained or self.policy, part, real_share, augment=True)
             found = torch.autograd.grad(losses["loss"] / parts, weights, materialize_grads=True)
             gradients = list(torch._foreach_add(gradients, found) if gradients else found)

@@ -7,23 +7,27 @@ steps; the reward head gets the latent at which the action was taken; the critic
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from canter.agents.base import Agent, Batch, Metrics, Policy
+from canter.agents.base import Agent, Metrics, Observation, Policy, observation_at, pure
 from canter.agents.config import RLConfig
 from canter.agents.networks.actions import ActionScale
 from canter.agents.networks.fsq import FSQ
 from canter.agents.networks.mlp import MLP, NORMS, check_subset, draw_members
-from canter.agents.networks.perception import Features, Inputs
+from canter.agents.networks.perception import Features, Preprocessor, Privileged
 from canter.agents.networks.targets import Target
 from canter.agents.optim import Adam
 from canter.agents.returns import n_step_return
 from canter.utils.errors import CanterError
 from canter.utils.options import option
 from canter.utils.spec import Spec, Window
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
 
 
 @dataclass
@@ -89,6 +93,9 @@ class IQRLConfig(RLConfig):
     def build(self, spec: Spec) -> "IQRL":
         return IQRL(self, spec)
 
+    def build_policy(self, spec: Spec) -> "LatentPolicy":
+        return LatentPolicy(self, self.for_policy(spec))
+
 
 class Encoder(nn.Module):
     def __init__(self, cfg: IQRLConfig, features: Features) -> None:
@@ -98,23 +105,24 @@ class Encoder(nn.Module):
         self.mlp = MLP(sizes, cfg.enc_norm_type or "none", dropout=cfg.enc_dropout)
         self.quantise = FSQ(cfg.fsq_levels, cfg.latent_dim) if cfg.use_fsq else nn.Identity()
 
-    def forward(self, inputs: Mapping[str, Tensor], training: bool = False) -> Tensor:
+    def forward(self, inputs: Observation, training: bool = False) -> Tensor:
         return self.quantise(self.mlp(self.features(inputs, training), training))
 
 
 class LatentPolicy(Policy):
     noise: Tensor
-    recordable = True
 
     def __init__(self, cfg: IQRLConfig, spec: Spec) -> None:
         super().__init__()
-        self.inputs = Inputs(cfg, spec)
+        self.inputs = Preprocessor(cfg, spec)
+        self.input_spec, self.n_obs_steps = spec, self.inputs.history
         self.encoder = Encoder(cfg, Features(cfg, spec, self.inputs))
         self.actor = MLP([cfg.latent_width, *cfg.mlp_dims, spec.action_dim])
         self.scale = ActionScale(spec)
         self.register_buffer("noise", torch.tensor(cfg.exploration_noise_start))
 
-    def forward(self, observation: Mapping[str, Tensor], explore: bool = False) -> Tensor:
+    @pure
+    def forward(self, observation: Observation, explore: bool = False) -> Tensor:
         action = self.actor(self.encoder(self.inputs(observation))).tanh()
         if explore:
             action = (action + self.noise * torch.randn_like(action)).clamp(-1, 1)
@@ -128,12 +136,12 @@ class IQRL(Agent):
 
     def __init__(self, cfg: IQRLConfig, spec: Spec) -> None:
         super().__init__(cfg, spec)
-        self.policy = LatentPolicy(cfg, spec)
+        self.policy = cfg.build_policy(spec)
         steps, observe_at = (
             range(max(cfg.horizon, cfg.nstep)),
             tuple(sorted({*range(cfg.horizon + 1), cfg.nstep})),
         )
-        self.window = Window(tuple(spec.observations), steps, observe_at, self.policy.inputs.history)
+        self.window = Window(tuple(spec.observations), steps, observe_at, self.policy.n_obs_steps)
         width, body = cfg.latent_width, [cfg.latent_width + spec.action_dim, *cfg.mlp_dims]
 
         self.dynamics = MLP([*body, width])
@@ -148,64 +156,65 @@ class IQRL(Agent):
             model.parameters(), cfg.enc_lr, weight_decay=0.01, clip_norm=cfg.grad_clip_norm
         )
 
-        self.critics = MLP([*body, 1], dropout=cfg.q_dropout, members=cfg.num_critics)
+        self.privileged = Privileged(cfg, spec, self.policy.n_obs_steps)
+        sizes = [body[0] + self.privileged.size, *cfg.mlp_dims, 1]
+        self.critics = MLP(sizes, dropout=cfg.q_dropout, members=cfg.num_critics)
         self.critics.orthogonal_()
         self.target_critics, self.target_actor = Target(self.critics), Target(self.policy.actor)
         self.critic_optimiser = Adam(self.critics.parameters(), cfg.lr)
         self.actor_optimiser = Adam(self.policy.actor.parameters(), cfg.lr)
         self.counters["training_episodes"] = 0
 
-    def observe(self, reward: float, done: bool, warmup: bool) -> None:
-        if done and not warmup:
-            cfg = self.cfg
-            self.counters["training_episodes"] += 1
-            progress = min(
-                self.counters["training_episodes"] / max(cfg.exploration_noise_num_steps - 1, 1), 1
-            )
-            self.policy.noise.fill_(
-                (1 - progress) * cfg.exploration_noise_start + progress * cfg.exploration_noise_end
-            )
-
-    def schedule(self, updates: int) -> dict[str, bool]:
-        return {
-            "encoder_is_due": updates % self.cfg.enc_update_freq == 0,
-            "actor_is_due": (updates + 1) % self.cfg.actor_update_freq == 0,
-        }
-
-    def learn(self, batch: Batch, **schedule: bool) -> Metrics:
+    def update(self, batch: "TensorDict") -> Metrics:
         cfg, metrics = self.cfg, Metrics()
         with self.mixed_precision():
-            times = self.window.observe_at
-            seen = {t: self.policy.inputs(batch.observation_at(i), augment=True) for i, t in enumerate(times)}
-        if schedule["encoder_is_due"]:
-            with self.mixed_precision():
-                loss, metrics = self.representation_loss(batch, seen)
-            if (norm := self.model_optimiser.minimise(loss)) is not None:
-                metrics["grad_norm"] = norm
-            if self.target_encoder is not None:
-                self.target_encoder.soft_update(cfg.enc_tau)
-
-        with self.mixed_precision():
-            with torch.no_grad():
-                z, next_z = self.policy.encoder(seen[0]), self.policy.encoder(seen[cfg.nstep])
-            metrics["critic_loss"] = self.critic_loss(batch, z, next_z)
-        self.critic_optimiser.minimise(metrics["critic_loss"])
-        self.target_critics.soft_update(cfg.tau)
-
-        if schedule["actor_is_due"]:
-            with self.mixed_precision():
-                metrics["actor_loss"] = self.actor_loss(z)
-            self.actor_optimiser.minimise(metrics["actor_loss"])
-            self.target_actor.soft_update(cfg.tau)
+            times = enumerate(self.window.observe_at)
+            obs = {t: self.policy.inputs(observation_at(batch, index), augment=True) for index, t in times}
+        if self.counters["updates"] % cfg.enc_update_freq == 0:
+            metrics |= self.update_representation(batch, obs)
+        metrics["critic_loss"], z = self.update_critics(batch, obs[0], obs[cfg.nstep])
+        self.counters["updates"] += 1
+        if self.counters["updates"] % cfg.actor_update_freq == 0:
+            metrics["actor_loss"] = self.update_actor(batch, z)
         return metrics
 
+    @pure
+    def update_representation(self, batch: "TensorDict", obs: Mapping[int, Observation]) -> Metrics:
+        with self.mixed_precision():
+            loss, metrics = self.representation_loss(batch, obs)
+        if (norm := self.model_optimiser.minimise(loss)) is not None:
+            metrics["grad_norm"] = norm
+        if self.target_encoder is not None:
+            self.target_encoder.soft_update(self.cfg.enc_tau)
+        return {name: value.detach() for name, value in metrics.items()}
+
+    @pure
+    def update_critics(
+        self, batch: "TensorDict", obs: Observation, next_obs: Observation
+    ) -> tuple[Tensor, Tensor]:
+        with self.mixed_precision():
+            with torch.no_grad():
+                z, next_z = self.policy.encoder(obs), self.policy.encoder(next_obs)
+            loss = self.critic_loss(batch, z, next_z)
+        self.critic_optimiser.minimise(loss)
+        self.target_critics.soft_update(self.cfg.tau)
+        return loss.detach(), z
+
+    @pure
+    def update_actor(self, batch: "TensorDict", z: Tensor) -> Tensor:
+        with self.mixed_precision():
+            loss = self.actor_loss(batch, z)
+        self.actor_optimiser.minimise(loss)
+        self.target_actor.soft_update(self.cfg.tau)
+        return loss.detach()
+
     def representation_loss(
-        self, batch: Batch, seen: Mapping[int, Mapping[str, Tensor]]
+        self, batch: "TensorDict", obs: Mapping[int, Observation]
     ) -> tuple[Tensor, Metrics]:
-        """`seen[t]` is the observation t steps on."""
+        """`obs[t]` is the observation t steps on."""
         cfg, encoder, horizon = self.cfg, self.policy.encoder, self.cfg.horizon
-        actions = self.policy.scale.to_unit(batch.action)
-        z, inputs, predictions = encoder(seen[0], True), [], []
+        actions = self.policy.scale.to_unit(batch["action"])
+        z, inputs, predictions = encoder(obs[0], training=True), [], []
         for t in range(horizon):
             inputs.append(torch.cat([z, actions[:, t]], 1))
             output = self.dynamics(inputs[t])
@@ -214,19 +223,19 @@ class IQRL(Agent):
 
         # The errors below are [horizon, batch].
         discounts = cfg.rho ** torch.arange(horizon, device=self.device)[:, None]
-        weights = discounts * batch.valid[:, :horizon].T
+        weights = discounts * batch["valid"][:, :horizon].T
         losses = {}
         if cfg.use_tc_loss:
-            errors = [self._latent_error(z, seen[t + 1]) for t, z in enumerate(predictions)]
+            errors = [self._latent_error(z, obs[t + 1]) for t, z in enumerate(predictions)]
             losses["consistency_loss"] = (
-                weights * ~batch.terminated[:, :horizon].T * torch.stack(errors)
+                weights * ~batch["terminated"][:, :horizon].T * torch.stack(errors)
             ).mean()
         if self.reward_head is not None:
             rewards = self.reward_head(torch.cat(inputs)).view(horizon, -1)
-            losses["reward_loss"] = (weights * (rewards - batch.reward[:, :horizon].T).square()).mean()
+            losses["reward_loss"] = (weights * (rewards - batch["reward"][:, :horizon].T).square()).mean()
         return torch.stack(list(losses.values())).sum(), losses
 
-    def _latent_error(self, prediction: Tensor, observation: Mapping[str, Tensor]) -> Tensor:
+    def _latent_error(self, prediction: Tensor, observation: Observation) -> Tensor:
         with torch.no_grad():
             if self.target_encoder is None:
                 target = self.projection(self.policy.encoder(observation))
@@ -237,29 +246,48 @@ class IQRL(Agent):
             return -cosine(prediction, target)
         return F.mse_loss(prediction, target, reduction="none").mean(1)
 
-    def critic_loss(self, batch: Batch, z: Tensor, next_z: Tensor) -> Tensor:
-        cfg, action = self.cfg, self.policy.scale.to_unit(batch.action[:, 0])
+    def critic_loss(self, batch: "TensorDict", z: Tensor, next_z: Tensor) -> Tensor:
+        cfg, action = self.cfg, self.policy.scale.to_unit(batch["action"][:, 0])
         with torch.no_grad():
             noise = (cfg.policy_noise * torch.randn_like(action)).clamp(-cfg.noise_clip, cfg.noise_clip)
             next_action = (self.target_actor(next_z).tanh() + noise).clamp(-1, 1)
+            next_state = self.privileged(next_z, batch, self.window.observe_at.index(cfg.nstep))
             members = draw_members(cfg.num_critics, cfg.q_sample_size, self.device)
-            next_q = self.target_critics(torch.cat([next_z, next_action], 1), False, members).amin(0)[:, 0]
+            next_q = self.target_critics(torch.cat([next_state, next_action], 1), members=members).amin(0)[
+                :, 0
+            ]
             reward, discount = n_step_return(batch, cfg.gamma, cfg.nstep)
-        q = self.critics(torch.cat([z, action], 1), True)[..., 0]
+        q = self.critics(torch.cat([self.privileged(z, batch, 0), action], 1), training=True)[..., 0]
         return (q - (reward + discount * next_q)).square().mean()
 
-    def actor_loss(self, z: Tensor) -> Tensor:
+    def actor_loss(self, batch: "TensorDict", z: Tensor) -> Tensor:
         members = draw_members(self.cfg.num_critics, self.cfg.q_sample_size, self.device)
         u = self.policy.actor(z)
-        q = self.critics(torch.cat([z, u.tanh()], 1), False, members).mean()
+        q = self.critics(torch.cat([self.privileged(z, batch, 0), u.tanh()], 1), members=members).mean()
         return self.cfg.saturation_penalty * u.square().mean() - q
 
-    def diagnose(self, batch: Batch) -> dict[str, float]:
+    def observe_batch(self, steps: "TensorDict", episodes: int) -> None:
+        """The exploration noise falls with each training episode."""
+        super().observe_batch(steps, episodes)
+        self.policy.inputs.observe(steps)
+        self.privileged.observe(steps)
+        if episodes:
+            cfg = self.cfg
+            self.counters["training_episodes"] += episodes
+            progress = min(
+                self.counters["training_episodes"] / max(cfg.exploration_noise_num_steps - 1, 1), 1
+            )
+            self.policy.noise.fill_(
+                (1 - progress) * cfg.exploration_noise_start + progress * cfg.exploration_noise_end
+            )
+
+    def diagnose(self, batch: "TensorDict") -> dict[str, float]:
         encoder = self.policy.encoder
-        z = encoder(self.policy.inputs(batch.observation_at(0)))
-        inputs = torch.cat([z, self.policy.actor(z).tanh()], 1)
-        self.dynamics(inputs)
-        measures = {"q": self.critics(inputs).mean().item(), "exploration_noise": self.policy.noise.item()}
+        z = encoder(self.policy.inputs(observation_at(batch, 0)))
+        action = self.policy.actor(z).tanh()
+        self.dynamics(torch.cat([z, action], 1))  # for the dormant-neuron ratio
+        q = self.critics(torch.cat([self.privileged(z, batch, 0), action], 1))
+        measures = {"q": q.mean().item(), "exploration_noise": self.policy.noise.item()}
         singular = torch.linalg.svdvals(z)
         for tolerance in (0.1, 0.01, 0.001):  # relative to the largest singular value
             measures[f"latent_rank_{tolerance}"] = (singular > tolerance * singular[0]).sum().item()

@@ -6,7 +6,19 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from canter.agents.common.graphs import is_recording
+from canter.agents.common.compiling import is_recording
+
+
+def average_over_ranks(optimiser: torch.optim.Optimizer) -> None:
+    """Average each gradient as soon as `backward` has it, so that clipping sees the whole batch's too."""
+
+    def average(weight: Tensor) -> None:
+        assert weight.grad is not None
+        dist.all_reduce(weight.grad.div_(dist.get_world_size()))
+
+    for weight in (weight for group in optimiser.param_groups for weight in group["params"]):
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(average)
 
 
 class Adam(nn.Module):

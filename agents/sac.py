@@ -6,20 +6,20 @@ scaled as in SimbaV2 (Lee et al., 2025), which also keeps the largest return see
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from canter.agents.base import Agent, Batch, Metrics, Policy
-from canter.agents.common.gripper import GripperCritic
+from canter.agents.base import Agent, Metrics, Observation, Policy, observation_at, pure
 from canter.agents.config import RLConfig
 from canter.agents.networks.actions import ActionScale
 from canter.agents.networks.mlp import ACTIVATIONS, MLP, NORMS, check_subset, draw_members
-from canter.agents.networks.perception import Features, Inputs
+from canter.agents.networks.perception import Features, Preprocessor, Privileged
 from canter.agents.networks.targets import Target
 from canter.agents.networks.values import CategoricalValue, ScalarValue
 from canter.agents.optim import Adam
@@ -27,6 +27,9 @@ from canter.agents.returns import RewardScale, n_step_return
 from canter.utils.errors import CanterError
 from canter.utils.options import option
 from canter.utils.spec import Spec, Window
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
 
 VALUE_LIMIT = 5.0  # scaled returns lie within ±this
 
@@ -68,75 +71,83 @@ class SACConfig(RLConfig):
             raise CanterError("agent.norm=bn needs agent.batch_size of 2 or more.")
 
     def build(self, spec: Spec) -> "SAC":
-        return SAC(self, spec)
+        from canter.agents.gripper import GripperSAC
+
+        return (GripperSAC if self.gripper_choices else SAC)(self, spec)
+
+    def build_policy(self, spec: Spec) -> "GaussianPolicy":
+        from canter.agents.gripper import GripperPolicy
+
+        if self.gripper_choices:
+            return GripperPolicy(self, self.for_policy(spec))
+        return GaussianPolicy(self, self.for_policy(spec), spec.action_dim)
 
 
 class GaussianPolicy(Policy):
-    recordable = True
-
-    def __init__(self, cfg: SACConfig, spec: Spec) -> None:
+    def __init__(self, cfg: SACConfig, spec: Spec, action_dim: int) -> None:
         super().__init__()
         self.log_std_min = cfg.log_std_min
-        self.inputs = Inputs(cfg, spec)
+        self.inputs = Preprocessor(cfg, spec)
+        self.input_spec, self.n_obs_steps = spec, self.inputs.history
         self.features = Features(cfg, spec, self.inputs)
-        self.continuous = spec.action_dim - bool(cfg.gripper_choices)
-        self.actor = MLP(
-            [self.features.width, *cfg.actor_dims, 2 * self.continuous], cfg.norm, cfg.activation
-        )
-        self.gripper = None
-        if cfg.gripper_choices:
-            self.gripper = GripperCritic(
-                [self.features.width, *cfg.actor_dims], cfg.gripper_choices, cfg.activation
-            )
-        self.scale = ActionScale(spec)
+        self.actor = MLP([self.features.width, *cfg.actor_dims, 2 * action_dim], cfg.norm, cfg.activation)
+        self.scale, self.action_dim = ActionScale(spec), action_dim
 
-    def _gaussian(self, features: Tensor, training: bool = False) -> tuple[Tensor, Tensor]:
-        mean, spread = self.actor(features, training).chunk(2, -1)
+    def gaussian(self, z: Tensor, training: bool = False) -> tuple[Tensor, Tensor]:
+        """The mean and the log standard deviation, before the tanh."""
+        mean, spread = self.actor(z, training).chunk(2, -1)
         return mean, self.log_std_min + (2 - self.log_std_min) * (2 * spread).sigmoid()
 
-    def sample(self, features: Tensor, training: bool = False) -> tuple[Tensor, Tensor]:
+    def sample(self, z: Tensor, training: bool = False) -> tuple[Tensor, Tensor]:
         """An action in [-1, 1], and its log-probability."""
-        mean, log_std = self._gaussian(features, training)
+        mean, log_std = self.gaussian(z, training)
         noise = torch.randn_like(mean)
         u = mean + log_std.exp() * noise
         log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # log(1 - tanh²u), without cancellation
         return u.tanh(), -(0.5 * noise.square() + 0.5 * math.log(2 * math.pi) + log_std + log_slope).sum(-1)
 
-    def forward(self, observation: Mapping[str, Tensor], explore: bool = False) -> Tensor:
-        features = self.features(self.inputs(observation))
-        u, log_std = self._gaussian(features)
-        action = (u + log_std.exp() * torch.randn_like(u) if explore else u).tanh()
-        if self.gripper is not None:
-            action = torch.cat([action, self.gripper.greedy(features)], 1)
-        return self.scale.to_robot(action)[:, None]
+    def act(self, z: Tensor, explore: bool) -> Tensor:
+        mean, log_std = self.gaussian(z)
+        return (mean + log_std.exp() * torch.randn_like(mean) if explore else mean).tanh()
+
+    @pure
+    def forward(self, observation: Observation, explore: bool = False) -> Tensor:
+        return self.scale.to_robot(self.act(self.features(self.inputs(observation)), explore))[:, None]
 
 
 class SAC(Agent):
+    """`z` is an observation's features: its state, and what the critics' losses have taught its cameras' encoders."""
+
     cfg: SACConfig
     policy: GaussianPolicy
 
     def __init__(self, cfg: SACConfig, spec: Spec) -> None:
         super().__init__(cfg, spec)
-        self.policy = policy = GaussianPolicy(cfg, spec)
-        steps = range(-1 if cfg.gripper_choices else 0, cfg.nstep)  # a toggle is relative to the step before
-        self.window = Window(tuple(spec.observations), steps, (0, cfg.nstep), policy.inputs.history)
-        sizes = [policy.features.width + policy.continuous, *cfg.critic_dims, cfg.num_atoms]
+        self.policy = policy = cfg.build_policy(spec)
+        self.window = Window(tuple(spec.observations), range(cfg.nstep), (0, cfg.nstep), policy.n_obs_steps)
+        self.privileged = Privileged(cfg, spec, policy.n_obs_steps)
+        inputs = policy.features.width + self.privileged.size + policy.action_dim
+        sizes = [inputs, *cfg.critic_dims, cfg.num_atoms]
         self.critics = MLP(sizes, cfg.norm, cfg.activation, members=cfg.num_critics)
         if cfg.project_weights:
-            for network in (self.policy.actor, self.critics):
+            for network in (policy.actor, self.critics):
                 network.orthogonal_()
                 network.project_()
-        # The critics' losses alone train the cameras' features.
-        critics = nn.ModuleDict({"q": self.critics, "features": policy.features, "gripper": policy.gripper})  # type: ignore[dict-item]
-        self.targets = Target(critics)
+        value_networks = self.value_networks()
+        self.targets = Target(value_networks, statistics=False)
         self.value = CategoricalValue(cfg.num_atoms, VALUE_LIMIT) if cfg.num_atoms > 1 else ScalarValue()
         self.log_temperature = nn.Parameter(torch.tensor(math.log(cfg.init_temperature)))
 
-        self.critic_optimiser = self._optimiser(list(critics.parameters()), period=1)
-        actor_weights = [*self.policy.actor.parameters(), self.log_temperature]
+        self.critic_optimiser = self._optimiser(list(value_networks.parameters()), period=1)
+        actor_weights = [*policy.actor.parameters(), self.log_temperature]
         self.actor_optimiser = self._optimiser(actor_weights, period=cfg.actor_update_freq)
-
         self.reward_scale = RewardScale(cfg.gamma, VALUE_LIMIT if cfg.num_atoms > 1 else None, self.counters)
+
+    def value_networks(self) -> nn.ModuleDict:
+        """What the critics' losses train, and the targets follow."""
+        if self.policy.action_dim != self.spec.action_dim:
+            raise CanterError(f"agent.gripper_choices needs {type(self).__name__} to derive from GripperSAC.")
+        return nn.ModuleDict({"q": self.critics, "features": self.policy.features})
 
     def _optimiser(self, weights: list[nn.Parameter], period: int) -> Adam:
         def decay(steps: Tensor) -> Tensor:
@@ -145,110 +156,85 @@ class SAC(Agent):
 
         return Adam(weights, self.cfg.lr, schedule=decay)
 
-    def random_action(self) -> Tensor:
-        action = super().random_action()
-        if choices := self.cfg.gripper_choices:
-            commands = torch.linspace(self.spec.action_low[-1], self.spec.action_high[-1], choices)
-            action[-1] = commands[torch.randint(choices, ())]
-        return action
+    def update(self, batch: "TensorDict") -> Metrics:
+        self.counters["updates"] += 1
+        metrics, z = self.update_critics(batch)
+        if self.counters["updates"] % self.cfg.actor_update_freq == 0:
+            metrics |= self.update_actor(batch, z)
+        return metrics
 
-    def observe(self, reward: float, done: bool, warmup: bool) -> None:
-        self.reward_scale.observe(reward, done)
-
-    def calibrate(self, sample: Callable[[Window], Batch]) -> None:
-        self.reward_scale.calibrate(sample)
-
-    def schedule(self, updates: int) -> dict[str, bool]:
-        return {"actor_is_due": (updates + 1) % self.cfg.actor_update_freq == 0}
-
-    def learn(self, batch: Batch, **schedule: bool) -> Metrics:
-        policy, previous, batch = self.policy, batch.action[:, 0], batch.from_step(-self.window.steps.start)
+    @pure
+    def update_critics(self, batch: "TensorDict") -> tuple[Metrics, Tensor]:
         with self.mixed_precision():
-            inputs, next_inputs = (
-                policy.inputs(batch.observation_at(index), augment=True) for index in (0, 1)
-            )
-            now = policy.features(inputs, training=True)
+            obs, next_obs = (self.policy.inputs(observation_at(batch, i), augment=True) for i in (0, 1))
+            z = self.policy.features(obs, training=True)
             with torch.no_grad():
-                later = policy.features(next_inputs, True), self.targets.copy["features"](next_inputs, True)
-            metrics = {"critic_loss": self.critic_loss(batch, now, *later)}
-            if policy.gripper is not None:
-                metrics["gripper_loss"] = self.gripper_loss(policy.gripper, batch, previous, now, *later)
-        self.critic_optimiser.minimise(reduce(torch.add, metrics.values()))
+                next_z = self.policy.features(next_obs, training=True)
+                target_next_z = self.targets.copy["features"](next_obs, training=True)
+            losses = self.value_losses(batch, z, next_z, target_next_z)
+        self.critic_optimiser.minimise(reduce(torch.add, losses.values()))
         if self.cfg.project_weights:
             self.critics.project_()
         self.targets.soft_update(self.cfg.tau)
+        return {name: loss.detach() for name, loss in losses.items()}, z.detach()
 
-        if schedule["actor_is_due"]:
-            with self.mixed_precision():
-                loss, actor_metrics = self.actor_loss(now.detach())
-            self.actor_optimiser.minimise(loss)
-            if self.cfg.project_weights:
-                self.policy.actor.project_()
-            metrics |= actor_metrics
-        return metrics
+    @pure
+    def update_actor(self, batch: "TensorDict", z: Tensor) -> Metrics:
+        with self.mixed_precision():
+            loss, metrics = self.actor_loss(batch, z)
+        self.actor_optimiser.minimise(loss)
+        if self.cfg.project_weights:
+            self.policy.actor.project_()
+        return {name: value.detach() for name, value in metrics.items()}
 
-    def critic_loss(self, batch: Batch, now: Tensor, later: Tensor, target_later: Tensor) -> Tensor:
-        cfg, size = self.cfg, len(now)
-        action = self.policy.scale.to_unit(batch.action[:, 0])[:, : self.policy.continuous]
+    def value_losses(self, batch: "TensorDict", z: Tensor, next_z: Tensor, target_next_z: Tensor) -> Metrics:
+        return {"critic_loss": self.critic_loss(batch, z, next_z, target_next_z)}
+
+    def critic_loss(self, batch: "TensorDict", z: Tensor, next_z: Tensor, target_next_z: Tensor) -> Tensor:
+        cfg, size = self.cfg, len(z)
+        action = self.policy.scale.to_unit(batch["action"][:, 0])[:, : self.policy.action_dim]
         with torch.no_grad():
-            next_action, log_prob = self.policy.sample(later)
-        inputs, target_inputs = torch.cat([now, action], 1), torch.cat([target_later, next_action], 1)
+            next_action, next_log_prob = self.policy.sample(next_z)
+        inputs = torch.cat([self.privileged(z, batch, 0), action], 1)
+        target_inputs = torch.cat([self.privileged(target_next_z, batch, 1), next_action], 1)
         if cfg.norm == "bn":  # one joint batch, so that both halves share their statistics
             target_inputs = torch.cat([inputs, target_inputs])
-            inputs = torch.cat([inputs, torch.cat([later, next_action], 1)])
+            inputs = torch.cat([inputs, torch.cat([self.privileged(next_z, batch, 1), next_action], 1)])
 
         with torch.no_grad():
             reward, discount = n_step_return(batch, cfg.gamma, cfg.nstep)
             reward = self.reward_scale(reward)
             if cfg.entropy_backup:
-                reward = reward - discount * self.log_temperature.exp() * log_prob
+                reward = reward - discount * self.log_temperature.exp() * next_log_prob
             members = draw_members(cfg.num_critics, cfg.q_sample_size, self.device)
-            next_outputs = self.targets.copy["q"](target_inputs, True, members)[:, -size:]
-            target = self.value.target(next_outputs, reward, discount)
-        return self.value.loss(self.critics(inputs, True)[:, :size], target)
+            next_q = self.targets.copy["q"](target_inputs, training=True, members=members)[:, -size:]
+            target = self.value.target(next_q, reward, discount)
+        return self.value.loss(self.critics(inputs, training=True)[:, :size], target)
 
-    def gripper_loss(
-        self,
-        gripper: GripperCritic,
-        batch: Batch,
-        previous: Tensor,
-        now: Tensor,
-        later: Tensor,
-        target_later: Tensor,
-    ) -> Tensor:
-        before, command = (
-            self.policy.scale.to_unit(action)[:, -1] for action in (previous, batch.action[:, 0])
-        )
-        with torch.no_grad():
-            reward, discount = n_step_return(batch, self.cfg.gamma, self.cfg.nstep)
-            next_value = self.targets.copy["gripper"](target_later).gather(
-                1, gripper(later).argmax(1, keepdim=True)
-            )
-            target = (
-                reward
-                - self.cfg.gripper_penalty * gripper.toggles(before, command)
-                + discount * next_value[:, 0]
-            )
-        return F.mse_loss(gripper(now).gather(1, gripper.choice(command)[:, None])[:, 0], target)
-
-    def actor_loss(self, now: Tensor) -> tuple[Tensor, Metrics]:
+    def actor_loss(self, batch: "TensorDict", z: Tensor) -> tuple[Tensor, Metrics]:
         """The actor's loss plus the temperature's, which share no weights."""
-        action, log_prob = self.policy.sample(now, training=True)
-        values = self.value.mean(self.critics(torch.cat([now, action], 1)))
+        action, log_prob = self.policy.sample(z, training=True)
+        values = self.value.mean(self.critics(torch.cat([self.privileged(z, batch, 0), action], 1)))
         q = (values.amin(0) if self.cfg.actor_q == "min" else values.mean(0)).mean()
         temperature, entropy = self.log_temperature.exp(), -log_prob.mean()
         loss = -temperature.detach() * entropy - q
         temperature_loss = temperature * (entropy.detach() - self.cfg.target_entropy * self.spec.action_dim)
-        return loss + temperature_loss, {
-            "actor_loss": loss,
-            "q": q,
-            "entropy": entropy,
-            "temperature": temperature,
-        }
+        metrics = {"actor_loss": loss, "q": q, "entropy": entropy, "temperature": temperature}
+        return loss + temperature_loss, metrics
 
-    def diagnose(self, batch: Batch) -> dict[str, float]:
-        now = self.policy.features(self.policy.inputs(batch.observation_at(0)))
-        values = self.value.mean(self.critics(torch.cat([now, self.policy.sample(now)[0]], 1)))
+    def observe_batch(self, steps: "TensorDict", episodes: int) -> None:
+        super().observe_batch(steps, episodes)
+        self.reward_scale.observe(steps)
+        self.policy.inputs.observe(steps)
+        self.privileged.observe(steps)
+
+    def calibrate(self, sample: Callable[[Window], "TensorDict"]) -> None:
+        self.reward_scale.calibrate(sample)
+
+    def diagnose(self, batch: "TensorDict") -> dict[str, float]:
+        z = self.policy.features(self.policy.inputs(observation_at(batch, 0)))
+        inputs = torch.cat([self.privileged(z, batch, 0), self.policy.sample(z)[0]], 1)
+        values = self.value.mean(self.critics(inputs))
         return {
             "q_spread": (values.amax(0) - values.amin(0)).mean().item(),
             "reward_scale": self.reward_scale.scale.item(),

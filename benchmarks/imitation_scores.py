@@ -16,10 +16,10 @@ import torch
 from common import record, stored
 
 import canter
-from canter.deploy.loading import load_agent
+from canter.agents.common.building import build_agent
+from canter.deploy.loading import load_trained
 from canter.evaluation.rollouts import interval, open_env, play, scores
 from canter.runs.resume import saved_config
-from canter.training.parts import build_agent
 
 SEED, UNTRAINED_EPISODES = 1000, 50
 EPISODES = {"pusht-state": 200, "pusht-act": 100, "pusht-image": 100}
@@ -47,7 +47,7 @@ def measure(recipe, dataset, folder):
         )
         result["training_cpu_s"] = round(time.process_time() - start)
     run = canter.Run(folder)
-    cfg, agent = saved_config(run), load_agent(run, "last", "cpu")
+    cfg, agent = saved_config(run), load_trained(run, "last", "cpu")
     result |= {"training_seed": cfg.seed, "updates": cfg.offline_steps, "threads": cfg.threads}
     result["trained"] = score(cfg, agent, EPISODES[recipe])
 

@@ -111,7 +111,7 @@ def canter_updates(cfg, features, actions, rows):
     batch = Batch(seen, torch.rand(rows, cfg.horizon, actions), real.float(), ~real, real)
     result = {"weights": count(agent.policy)}
     for cfg.precision in PRECISIONS:
-        result[f"update_{cfg.precision}_ms"] = milliseconds(lambda: agent.learn(batch))
+        result[f"update_{cfg.precision}_ms"] = milliseconds(lambda: agent.update(batch))
     return agent.policy, {key: value[:1, 0] for key, value in seen.items()}, result
 
 

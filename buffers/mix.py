@@ -38,4 +38,7 @@ class Mix:
             if rows.start < rows.stop:
                 part = replace(draw, seed=(*draw.seed, index + 1), size=stop - start, rows=rows)
                 parts.append(buffer.sample(window, part))
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        if len(parts) == 1:
+            return parts[0]
+        devices = {part["valid"].device for part in parts} - {torch.device("cpu")}  # of replay on a GPU
+        return torch.cat([part.to(*devices) for part in parts] if devices else parts)

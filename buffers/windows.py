@@ -1,8 +1,9 @@
 """The one sampler: [batch, time] windows that never leave their episode."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -33,6 +34,31 @@ class Buffer(Protocol):
     def sample(self, window: Window, draw: Draw) -> TensorDict: ...
 
 
+class Rows(NamedTuple):
+    """Where a batch of windows lies among a buffer's rows."""
+
+    frames: np.ndarray  # [batch, len(observe_at), history]
+    steps: np.ndarray  # [batch, len(steps)]
+    valid: np.ndarray  # the same
+    last: Callable[[], np.ndarray]  # [batch, 1, 1]: each episode's final observation, asked only for goals
+
+
+def assemble(
+    window: Window, rows: Rows, read: Callable[[str, np.ndarray], Any], stored: Container[str] = ()
+) -> TensorDict:
+    """`read` gives new arrays or tensors. A goal that is not `stored` is what its key shows at the episode's end."""
+    observation = {}
+    for key in window.keys:
+        if key.startswith(GOAL) and key not in stored:
+            goal = torch.as_tensor(read(key.removeprefix(GOAL), rows.last()))
+            observation[key] = goal.expand(*rows.frames.shape, *goal.shape[3:])
+        else:
+            observation[key] = torch.as_tensor(read(key, rows.frames))
+    steps = {key: torch.as_tensor(read(key, rows.steps)) for key in ("action", "reward", "terminated")}
+    valid = torch.from_numpy(rows.valid).to(steps["action"].device, non_blocking=True)
+    return TensorDict({"observation": observation, "valid": valid, **steps}, batch_size=[len(valid)])
+
+
 class EpisodeTable:
     """Where each episode lies among a buffer's rows. Row t holds an observation and the action taken at it.
 
@@ -54,11 +80,6 @@ class EpisodeTable:
         self.count += 1
         self.starts += starts
 
-    def extend_last(self, steps: int = 1) -> None:
-        """The newest episode has gained steps."""
-        self._table[1:3, self.count - 1] += steps
-        self.starts += steps
-
     @property
     def columns(self) -> np.ndarray:
         """first, last, stop and offset, as [4, episodes]."""
@@ -66,7 +87,7 @@ class EpisodeTable:
 
 
 class EpisodeBuffer(ABC):
-    """A buffer that knows where its episodes lie and how to read rows. The windows are built here."""
+    """A buffer that keeps each episode in neighbouring rows, as a dataset does."""
 
     table: EpisodeTable
 
@@ -74,15 +95,11 @@ class EpisodeBuffer(ABC):
     def read(self, key: str, rows: np.ndarray) -> np.ndarray:
         """A new [*rows.shape, ...] array of `action`, `reward`, `terminated` or an observation key."""
 
-    def oldest_start(self, window: Window) -> int:
-        """The number of the first step whose window is still stored."""
-        return 0
-
     def __len__(self) -> int:
         return self.table.starts
 
     def sample(self, window: Window, draw: Draw) -> TensorDict:
-        starts = draw.rng().integers(self.oldest_start(window), self.table.starts, draw.size)
+        starts = draw.rng().integers(self.table.starts, size=draw.size)
         return self.windows(window, starts[draw.rows])
 
     def windows(self, window: Window, starts: np.ndarray) -> TensorDict:
@@ -93,18 +110,10 @@ class EpisodeBuffer(ABC):
         anchor = first + starts[:, None] - offset
 
         wanted = anchor + np.array(window.steps)
-        rows = np.maximum(np.minimum(wanted, stop - 1), first)
+        steps = np.maximum(np.minimum(wanted, stop - 1), first)
         # Clamp the newest frame first, so that a history at the episode's end is still a real one.
         newest = np.minimum(anchor + np.array(window.observe_at), last)
         frames = np.maximum(newest[..., None] + np.arange(1 - window.history, 1), first[..., None])
 
-        observation = {}
-        for key in window.keys:
-            if key.startswith(GOAL):
-                goal = torch.from_numpy(self.read(key.removeprefix(GOAL), last[..., None]))
-                observation[key] = goal.expand(*frames.shape, *goal.shape[3:])
-            else:
-                observation[key] = torch.from_numpy(self.read(key, frames))
-        steps = {key: torch.from_numpy(self.read(key, rows)) for key in ("action", "reward", "terminated")}
-        valid = torch.from_numpy(wanted == rows)
-        return TensorDict({"observation": observation, "valid": valid, **steps}, batch_size=[len(starts)])
+        rows = Rows(frames, steps, wanted == steps, lambda: last[..., None])
+        return assemble(window, rows, self.read)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from canter.utils.options import option
+from canter.utils.options import Config, option
 
 
 @dataclass
-class LearnerConfig:
+class LearnerConfig(Config):
     listen: str | None = option(
         None, "Serve actors at HOST:PORT. A bare PORT is on loopback, and port 0 takes a free one."
     )

@@ -18,6 +18,7 @@ from canter.cfgs.tuned import TUNED
 from canter.envs.aloha import AlohaConfig
 from canter.envs.base import EnvConfig
 from canter.envs.dmc import TASKS, DMControlConfig, short_name
+from canter.envs.envpool import EnvPoolConfig
 from canter.envs.gym import CustomConfig, GymConfig
 from canter.envs.hil import HilPickConfig
 from canter.envs.metaworld import MetaWorldConfig
@@ -84,6 +85,7 @@ register_env("none", EnvConfig)
 register_env("dmc", DMControlConfig)
 register_env("gym", GymConfig)
 register_env("custom", CustomConfig)
+register_env("envpool", EnvPoolConfig)
 register_env("hil-pick", HilPickConfig)
 register_env("metaworld", MetaWorldConfig)
 register_env("pusht", PushTConfig)

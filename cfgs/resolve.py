@@ -8,7 +8,6 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from canter.agents.config import RLConfig
 from canter.buffers.dataset_config import is_hub_id
 from canter.cfgs.compose import explained
 from canter.cfgs.registry import AGENTS, ENVS, SHARED_WITH_AGENT, outside_source
@@ -16,7 +15,7 @@ from canter.cfgs.train import IMITATION_UPDATES, TrainConfig
 from canter.envs.base import EnvConfig
 from canter.utils.errors import CanterError, unknown
 from canter.utils.imports import absolute
-from canter.utils.options import check_options, walk
+from canter.utils.options import check_options, frozen, walk
 
 DEBUG_UPDATES = 8
 SHARED_WITH_ENV = {
@@ -61,6 +60,8 @@ def from_dict(data: dict[str, Any]) -> TrainConfig:
         raise unknown("agent", kind, AGENTS)
     if simulator not in ENVS:
         raise unknown("env", simulator, ENVS)
+    if "images" not in data["env"] and hasattr(ENVS[simulator], "images"):  # format 1 read no other layout
+        data = {**data, "env": {**data["env"], "images": "hwc"}}
     with explained():
         schema = OmegaConf.structured(TrainConfig(agent=AGENTS[kind](), env=ENVS[simulator]()))
         return cast(TrainConfig, OmegaConf.to_object(OmegaConf.merge(schema, _literal(data))))
@@ -74,7 +75,7 @@ def changed_env(cfg: TrainConfig, changes: dict[str, Any]) -> EnvConfig:
         env = from_dict({**data, "env": OmegaConf.to_container(merged, resolve=True)}).env
     check_options(env, "env.")
     env.check()
-    return env
+    return frozen(env)
 
 
 def _literal(value: Any) -> Any:
@@ -132,22 +133,36 @@ def _check_together(cfg: TrainConfig) -> None:
 
 def fill_budget(cfg: TrainConfig) -> None:
     """For a new run alone: a resumed one would take it for a request to change its own."""
-    if not (isinstance(cfg.agent, RLConfig) or cfg.offline_steps or "offline_steps" in cfg.typed_keys):
+    if not (cfg.agent.needs_rewards or cfg.offline_steps or "offline_steps" in cfg.typed_keys):
         cfg.offline_steps = DEBUG_UPDATES if cfg.debug else IMITATION_UPDATES
 
 
 def check_plan(cfg: TrainConfig) -> None:
     """Refuse a run that would have nothing to learn from, or nothing to do."""
     name, has_env = f"agent={cfg.agent.name}", cfg.env.simulator != "none"
-    if not isinstance(cfg.agent, RLConfig):
+    if not cfg.agent.needs_rewards:
         if not cfg.dataset.given:
             raise CanterError(f"{name} learns from demonstrations. Set dataset.path.")
         if has_env and cfg.env.label == "dog-run" and not {"env", "env_name"} & set(cfg.typed_keys):
             raise CanterError(f"{name} needs the dataset's own environment: set env=..., or env=none.")
     elif not has_env and not cfg.dataset.given:
         raise CanterError(f"{name} with env=none has no experience. Choose an env, or set dataset.path.")
-    if (cfg.learner.serves or cfg.operator) and not (has_env and isinstance(cfg.agent, RLConfig)):
+    if (cfg.learner.serves or (cfg.operator and not cfg.env.real)) and not (
+        has_env and cfg.agent.needs_rewards
+    ):
         raise CanterError("Actors and operators need an env, and an agent that learns from rewards.")
+    alone = {"env.real": cfg.env.real, "operator": cfg.operator, "learner.actor_hz": cfg.learner.actor_hz}
+    alone |= {"learner.listen": cfg.learner.listen, "learner.local_actors": cfg.learner.local_actors}
+    for key in (
+        key for key, value in alone.items() if value and ((cfg.num_envs or 1) > 1 or cfg.env_workers)
+    ):
+        raise CanterError(
+            f"{key} needs one environment in the process that acts. Leave out num_envs and env_workers."
+        )
+    if (cfg.num_envs or 1) > 1 and not (has_env and cfg.agent.needs_rewards):
+        raise CanterError(
+            f"{name} collects nothing here, so num_envs does nothing. For evaluations, see eval_batch_size."
+        )
     if cfg.offline_steps and not cfg.dataset.given:
         raise CanterError(f"offline_steps={cfg.offline_steps} needs a dataset. Set dataset.path.")
     if not cfg.offline_steps and not collects(cfg):
@@ -157,4 +172,4 @@ def check_plan(cfg: TrainConfig) -> None:
 def collects(cfg: TrainConfig) -> bool:
     """Whether the run gathers experience of its own."""
     budget = cfg.num_episodes if cfg.num_steps is None else cfg.num_steps
-    return isinstance(cfg.agent, RLConfig) and cfg.env.simulator != "none" and budget > 0
+    return cfg.agent.needs_rewards and cfg.env.simulator != "none" and budget > 0

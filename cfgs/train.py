@@ -7,13 +7,13 @@ from omegaconf import II, MISSING
 
 from canter.buffers.dataset_config import DatasetConfig
 from canter.cfgs.learner import LearnerConfig
-from canter.utils.options import option
+from canter.utils.options import Config, option
 
 IMITATION_UPDATES = 100_000
 
 
 @dataclass
-class TrainConfig:
+class TrainConfig(Config):
     agent: Any = MISSING  # an AgentConfig
     env: Any = MISSING  # an EnvConfig
     dataset: DatasetConfig = option(DatasetConfig(), "Demonstrations or other stored experience.")
@@ -44,8 +44,29 @@ class TrainConfig:
         0, f"Updates on the dataset alone, before any collecting; {IMITATION_UPDATES:,} for imitation.", ge=0
     )
 
+    # Collecting
+    num_envs: int | None = option(
+        None,
+        "Environments that collect side by side; null is 1, or all of a factory's batch.",
+        ge=1,
+        le=65_536,
+    )
+    env_workers: int | None = option(
+        None,
+        "Processes that step them; 0 is none, and null shares a built-in simulator among the cores.",
+        ge=0,
+        le=256,
+    )
+
     # Replay and batches
-    buffer_size: int = option(10_000_000, "Observations that the replay buffer holds at most.", ge=64)
+    buffer_device: str = option(
+        "auto",
+        "Where replay lives; auto is the learner's device if the simulator is on a GPU.",
+        choices=("auto", "cpu", "learner"),
+    )
+    buffer_size: int = option(
+        10_000_000, "Observations that the replay buffer holds at most.", ge=64, lt=2**31
+    )
     demo_share: float = option(0.5, "Share of each batch from the dataset and interventions.", gt=0, lt=1)
     prefetch: int = option(5, "Batches prepared ahead while many updates are owed.", ge=0, le=1000)
     data_workers: int = option(0, "Processes that prepare offline batches; 0 uses a thread.", ge=0, le=256)

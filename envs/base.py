@@ -1,49 +1,20 @@
 """What a simulator must provide, and the settings that all environments share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from canter.envs.rendering import CannotRender
-from canter.utils.options import option
+from canter.utils.options import Config, option
 from canter.utils.spec import Spec
 
+if TYPE_CHECKING:
+    from canter.envs.batch import Batch
+
 Observation = dict[str, np.ndarray]
-
-
-def gather(raw: Any) -> Observation:
-    """Turn an array, or nested dicts and tuples of arrays, into canter's observation keys.
-
-    Images become `pixels`, or `pixels.<name>` if there are several. The rest is joined into `state` in the
-    order of its sorted keys. Text is the `instruction`, and `goal.state` and `goal.pixels*` keep their names.
-    """
-    vectors, images, task = [], {}, {}
-    for name, value in _leaves(raw, ""):
-        if value.dtype.kind == "U":
-            task["instruction"] = value
-        elif name.startswith(("goal.state", "goal.pixels")):
-            task[name] = value.copy() if value.dtype == np.uint8 else value.astype(np.float32).ravel()
-        elif value.ndim == 3 and value.dtype == np.uint8:
-            images[name] = value.copy()
-        else:
-            vectors.append(value.ravel())
-    observation = {
-        "pixels" if len(images) == 1 else f"pixels.{name}": image for name, image in images.items()
-    }
-    if vectors:
-        observation["state"] = np.concatenate(vectors, dtype=np.float32)
-    return observation | task
-
-
-def _leaves(raw: Any, path: str) -> Iterator[tuple[str, np.ndarray]]:
-    if isinstance(raw, dict | tuple):
-        for key, value in enumerate(raw) if isinstance(raw, tuple) else sorted(raw.items()):
-            yield from _leaves(value, f"{path}.{key}" if path not in ("", "pixels") else str(key))
-    else:
-        yield path, np.asarray(raw)
 
 
 class Diverged(Exception):
@@ -67,6 +38,10 @@ class Simulator(ABC):
     action_high: np.ndarray
     fps: float | None = None  # simulator steps per second
     max_episode_steps: int | None = None  # the task's own limit, unless the config sets one
+    gives_plain_images = False  # whether `pixels*` are uint8 [height, width, channels] already
+    names: Mapping[
+        str, list[str]
+    ] = {}  # of the numbers of "action" and of vectors, known by the first `observe`
 
     @abstractmethod
     def reset(self, seed: int) -> None:
@@ -88,7 +63,9 @@ class Simulator(ABC):
 
 
 @dataclass
-class EnvConfig:
+class EnvConfig(Config):
+    is_costly: ClassVar[bool] = False  # whether a step takes longer than a message to a worker process
+
     simulator: str = option("none", "The kind of environment; set by the `env` group.")
     name: str = option("", "The domain, or the environment's id.")
     task: str = option("", "The task within the domain, if it has several.")
@@ -97,8 +74,20 @@ class EnvConfig:
         None, "Time limit in simulator steps; null takes the task's own.", ge=1
     )
     instruction: str | None = option(None, "What a policy that takes language is told to do.")
-    real: bool = option(
-        False, "A real robot: never open it twice, and never repeat its past actions to resume an episode."
+    state_names: list[str] | None = option(
+        None, "Names for the numbers of `state`, in order; [] gives it none."
+    )
+    action_names: list[str] | None = option(None, "The same for the action.")
+    real: bool = option(False, "A real robot: opened once, held to its rate, and moved gently at first.")
+    exploration_limit: float | None = option(
+        0.1,
+        "How far chance may move a real robot's action, as a share of half its range; null is any way.",
+        ge=0,
+    )
+    ramp_updates: int | None = option(
+        None,
+        "Updates over which a new policy gains that robot's whole range; null is 2000, or 0 from a checkpoint.",
+        ge=0,
     )
     timeout: float | None = option(
         300.0, "Seconds after which a step or reset counts as hung. A real robot has no limit.", gt=0
@@ -117,9 +106,16 @@ class EnvConfig:
         `env_args` is a robomimic file's, with the columns of the dataset's `state` added.
         """
 
+    def keep_apart(self, keys: list[str]) -> None:
+        """The agent names these observations, so they must not be joined into `state`."""
+
     def preload(self) -> None:
         """Begin slow loading in the background, while the command line imports TorchRL."""
 
     def make(self, pixels: bool) -> Simulator:
         """Build one simulator. With `pixels`, its observations include camera images."""
         raise NotImplementedError
+
+    def make_batch(self, count: int | None, pixels: bool) -> "Simulator | Batch":
+        """A simulator that is a batch by itself, of `count` if it can choose. Otherwise the first of the copies."""
+        return self.make(pixels)

@@ -12,6 +12,8 @@ from canter.utils.spec import GOAL, Spec
 
 @dataclass
 class CameraConfig(EnvConfig):
+    is_costly = True
+
     cameras: dict[str, str] = option(
         {}, "Each image observation's camera, such as `+env.cameras.pixels=top`; the dataset's are added."
     )

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from canter.envs.base import Diverged, EnvConfig, Observation, Outcome, Simulator, gather
+from canter.envs.base import Diverged, EnvConfig, Observation, Outcome, Simulator
+from canter.envs.observations import Layout
 from canter.envs.rendering import require_opengl, without_opengl
 from canter.utils.errors import unknown
 from canter.utils.options import option
@@ -47,6 +48,8 @@ def short_name(domain: str, task: str) -> str:
 
 @dataclass
 class DMControlConfig(EnvConfig):
+    is_costly = True
+
     action_repeat: int = option(2, "Simulator steps per decision; their rewards are summed.", ge=1)
     max_episode_steps: int | None = option(1000, "Time limit in simulator steps.", ge=1)
     image_size: int = option(64, "Height and width of `pixels`.", ge=8, le=480)
@@ -83,6 +86,8 @@ def _loader(cfg: DMControlConfig) -> Callable[[], Any]:
 class DMControl(Simulator):
     """Steps the task and its physics directly, so that a repeated action builds only one observation."""
 
+    gives_plain_images = True
+
     def __init__(self, cfg: DMControlConfig, pixels: bool) -> None:
         self.env = _preloaded.pop(cfg.label).result() if cfg.label in _preloaded else _loader(cfg)()
         from dm_control.rl.control import PhysicsError
@@ -96,6 +101,7 @@ class DMControl(Simulator):
         self.action_high = np.minimum(bounds.maximum, LQR_ACTION_LIMIT).astype(np.float32)
         self.image_size = cfg.image_size if pixels else None
         self.camera = 2 if cfg.domain == "quadruped" else 0  # the camera that follows the body
+        self.layout: Layout | None = None
         self._drawing = False
         # quadruped-escape asks for a render context at every reset, to upload its terrain if there is one.
         base = type(self.physics)
@@ -117,7 +123,11 @@ class DMControl(Simulator):
         return Outcome(float(task.get_reward(physics)), terminated=task.get_termination(physics) is not None)
 
     def observe(self) -> Observation:
-        observation = gather(self.task.get_observation(self.physics))
+        raw = self.task.get_observation(self.physics)
+        if self.layout is None:
+            self.layout = Layout(raw, any_images=False)
+            self.names = self.layout.names
+        observation = self.layout(raw)
         if self.image_size:
             observation["pixels"] = self._draw(self.image_size, self.image_size).copy()
         return observation

@@ -1,11 +1,12 @@
 """gym-hil's pick task: a Franka arm lifts a block by 10 cm, for a reward of 1."""
 
 from dataclasses import dataclass
-from unittest import mock
+from types import SimpleNamespace
 
 import numpy as np
 
-from canter.envs.base import EnvConfig, Observation, Outcome, Simulator, gather
+from canter.envs.base import EnvConfig, Observation, Outcome, Simulator
+from canter.envs.observations import gather
 from canter.envs.rendering import require_opengl, without_opengl
 from canter.utils.errors import require
 from canter.utils.options import option
@@ -17,6 +18,8 @@ OPEN, STAY, CLOSE = 0, 1, 2
 
 @dataclass
 class HilPickConfig(EnvConfig):
+    is_costly = True
+
     random_block: bool = option(
         True, "Place the block anywhere in a 20 by 30 cm area, or always at one spot."
     )
@@ -36,8 +39,13 @@ class Pick(Simulator):
         self.cfg, self.pixels = cfg, pixels
         with without_opengl():
             self.mujoco, tasks = require("mujoco", "hil"), require("gym_hil.envs", "hil")
-        with mock.patch.object(self.mujoco, "Renderer", create=True):  # it would need OpenGL for states too
+        # It draws one frame as it starts, which would need OpenGL for states too.
+        renderer = vars(self.mujoco).get("Renderer")
+        vars(self.mujoco)["Renderer"] = lambda *args, **kwargs: SimpleNamespace(render=lambda: None)
+        try:
             self.env = tasks.PandaPickCubeGymEnv()
+        finally:
+            vars(self.mujoco).update(Renderer=renderer) if renderer else vars(self.mujoco).pop("Renderer")
         self.env._viewer = None
 
     def reset(self, seed: int) -> None:

@@ -13,6 +13,8 @@ from canter.utils.options import option
 
 @dataclass
 class MetaWorldConfig(GymConfig):
+    is_costly = True
+
     name: str = option("", "The name in run folders and reports.")
     task: str = option("reach", "The task, without its `-v3`.")
     action_repeat: int = option(2, "Simulator steps per decision; their rewards are summed.", ge=1)

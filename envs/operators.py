@@ -1,16 +1,22 @@
 """Operators: whoever may take over from the policy, or give a demonstration."""
 
+import logging
 import time
 from collections import deque
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from canter.envs.base import Observation, Outcome, Simulator
 from canter.envs.env import Env
+from canter.envs.slots import Slots
 from canter.utils.errors import CanterError, unknown
 from canter.utils.imports import import_object
 
+log = logging.getLogger(__name__)
+
+UNKNOWN_HZ = 10.0
 BUILT_IN = {
     "keyboard": "canter.envs.teleoperation:Keyboard",
     "gamepad": "canter.envs.teleoperation:Gamepad",
@@ -98,6 +104,7 @@ class Operated(Simulator):
     def __init__(self, operator: Operator, metronome: Metronome) -> None:
         self.operator, self.metronome, self.inner = operator, metronome, operator.simulator
         self.action_low, self.action_high = self.inner.action_low, self.inner.action_high
+        self.gives_plain_images = self.inner.gives_plain_images
         self._command: Command | None = None  # it holds for all the repeats of one decision
 
     def reset(self, seed: int) -> None:
@@ -110,8 +117,8 @@ class Operated(Simulator):
         return self._observation
 
     def step(self, action: np.ndarray) -> Outcome:
+        self.metronome.wait()
         if self._command is None:
-            self.metronome.wait()
             self._command = self._checked(self.operator.command(self._observation, action))
         taken, success = self._command
         outcome = self.inner.step(action if taken is None else taken)
@@ -140,13 +147,25 @@ class Operated(Simulator):
 
 
 def operate(env: Env, name: str | None, hz: float | None = None, demonstrating: bool = False) -> Metronome:
-    """Put the operator `name` at the controls of `env`, and hold it to `hz` decisions per second."""
+    """Put the operator `name` at the controls of `env`, and hold it to `hz` decisions per second.
+
+    Without `hz`, a real robot and a simulator that a person controls keep to their own rate.
+    """
     if name is not None and name not in BUILT_IN and ":" not in name:
         raise unknown("operator", name, [*BUILT_IN, "file.py:Class"])
     kind = Operator if name is None else import_object(BUILT_IN.get(name, name), "operator")
     if not (isinstance(kind, type) and issubclass(kind, Operator)):
         raise CanterError(f"operator={name} must be a subclass of canter.envs.operators.Operator.")
-    (slot,) = env.slots.slots
-    metronome = Metronome(hz or (env.task_spec.fps if kind.is_person and not env.cfg.real else None))
-    slot.simulator = Operated(kind(slot.simulator, demonstrating), metronome)
+    rate = hz or (env.task_spec.fps if kind.is_person or env.cfg.real else None)
+    if env.cfg.real and rate is None:
+        log.warning(
+            f"Nothing gives this robot's rate, so it gets {UNKNOWN_HZ} decisions a second. See learner.actor_hz."
+        )
+        rate = UNKNOWN_HZ
+    metronome = Metronome(rate and rate * env.cfg.action_repeat)  # a repeated action is paced too
+    operated = Operated(kind(env.simulator, demonstrating), metronome)
+    assert isinstance(env.batch, Slots)
+    env.batch.simulators[0] = operated
+    if env.cfg.real:
+        env.own_spec, env.task_spec = (replace(spec, fps=rate) for spec in (env.own_spec, env.task_spec))
     return metronome

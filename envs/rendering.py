@@ -23,14 +23,13 @@ class CannotRender(CanterError):
 @contextmanager
 def without_opengl() -> Iterator[None]:
     """Import simulators inside this, so that training from states works where OpenGL does not."""
-    if "MUJOCO_GL" in os.environ:
-        yield
-        return
-    os.environ["MUJOCO_GL"] = "disable"
+    chosen = os.environ.get("MUJOCO_GL")
+    os.environ["MUJOCO_GL"] = "disable" if chosen is None else chosen
     try:
         yield
-    finally:
-        del os.environ["MUJOCO_GL"]
+    finally:  # robosuite overwrites it when it is imported
+        os.environ.pop("MUJOCO_GL", None)
+        os.environ.update({} if chosen is None else {"MUJOCO_GL": chosen})
 
 
 def require_opengl() -> None:

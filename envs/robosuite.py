@@ -1,12 +1,10 @@
 """robosuite's manipulation tasks (Zhu et al., 2020), also as a robomimic file's `env_args` describe them."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -14,6 +12,7 @@ from canter.envs.base import Observation, Outcome, Simulator
 from canter.envs.cameras import CameraConfig
 from canter.envs.rendering import require_opengl, without_opengl
 from canter.utils.errors import CanterError, require, unknown
+from canter.utils.names import joined
 from canter.utils.options import option
 from canter.utils.spec import Spec
 
@@ -82,7 +81,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 class Robosuite(Simulator):
     def __init__(self, cfg: RobosuiteConfig, pixels: bool) -> None:
-        with without_opengl(), mock.patch.dict(os.environ):  # importing it overwrites MUJOCO_GL
+        with without_opengl():
             import mujoco  # noqa: F401 (which reads MUJOCO_GL, and so comes first)
 
             suite = require("robosuite", "robosuite")
@@ -111,10 +110,14 @@ class Robosuite(Simulator):
         for key in self.state:
             if key not in self.raw:
                 raise unknown(f"observation of {task} (see env.state and dataset.state)", key, self.raw)
+        sizes = {key.replace("object-state", "object"): np.size(self.raw[key]) for key in self.state}
+        self.names = {"state": joined(sizes)}
         self._renderers: dict[tuple[int, int], Any] = {}
 
     def reset(self, seed: int) -> None:
         self._forget_model()  # a reset builds a new one
+        if hasattr(self.env, "rng"):  # from 1.5.2 on; its samplers hold this very generator
+            self.env.rng.bit_generator.state = np.random.default_rng(seed).bit_generator.state
         with _seeded(seed):
             self.raw = self.env.reset()
 

@@ -11,7 +11,6 @@ from canter.agents.config import RLConfig
 from canter.agents.networks.actions import ActionScale
 from canter.agents.networks.mlp import MLP
 from canter.agents.networks.targets import Target
-from canter.agents.optim import Adam
 from canter.agents.returns import n_step_return
 from canter.envs.base import EnvConfig, Outcome, Simulator
 from canter.utils.options import option
@@ -46,28 +45,33 @@ class TD3(Agent):  # Fujimoto et al., 2018
         self.policy = Actor([states, cfg.width, cfg.width, actions], spec)
         self.critics = MLP([states + actions, cfg.width, cfg.width, 1], members=2)
         self.target_actor, self.target_critics = Target(self.policy.mlp), Target(self.critics)
-        self.actor_adam = Adam(self.policy.parameters(), cfg.lr)
-        self.critic_adam = Adam(self.critics.parameters(), cfg.lr)
+        self.actor_optimiser = torch.optim.Adam(self.policy.parameters(), cfg.lr)
+        self.critic_optimiser = torch.optim.Adam(self.critics.parameters(), cfg.lr)
 
-    def schedule(self, updates):
-        return {"actor_is_due": updates % 2 == 1}
-
-    def learn(self, batch, actor_is_due):
-        now, later = batch.observation["state"].flatten(2).unbind(1)
-        action = self.policy.scale.to_unit(batch.action[:, 0])
-        reward, discount = n_step_return(batch, self.cfg.gamma, self.cfg.nstep)
-        noise = (0.2 * torch.randn_like(action)).clamp(-0.5, 0.5)
-        next_action = (self.target_actor(later).tanh() + noise).clamp(-1, 1)
-        target = reward + discount * self.target_critics(torch.cat([later, next_action], 1)).amin(0)[:, 0]
-        loss = (self.critics(torch.cat([now, action], 1))[..., 0] - target).square().mean()
-        self.critic_adam.minimise(loss)
-        if actor_is_due:
-            self.actor_adam.minimise(
-                -self.critics(torch.cat([now, self.policy.mlp(now).tanh()], 1))[0].mean()
-            )
+    def update(self, batch):  # plain PyTorch, which runs as it is written
+        obs, next_obs = batch["observation", "state"].flatten(2).unbind(1)
+        action = self.policy.scale.to_unit(batch["action"][:, 0])
+        with torch.no_grad():
+            noise = (0.2 * torch.randn_like(action)).clamp(-0.5, 0.5)
+            next_action = (self.target_actor(next_obs).tanh() + noise).clamp(-1, 1)
+            next_q = self.target_critics(torch.cat([next_obs, next_action], 1)).amin(0)[:, 0]
+            reward, discount = n_step_return(batch, self.cfg.gamma, self.cfg.nstep)
+        loss = (
+            (self.critics(torch.cat([obs, action], 1))[..., 0] - reward - discount * next_q).square().mean()
+        )
+        minimise(loss, self.critic_optimiser)
+        if self.counters["updates"] % 2 == 1:
+            q = self.critics(torch.cat([obs, self.policy.mlp(obs).tanh()], 1))[0]
+            minimise(-q.mean(), self.actor_optimiser)
             self.target_actor.soft_update(0.01)
             self.target_critics.soft_update(0.01)
         return {"critic_loss": loss}
+
+
+def minimise(loss, optimiser):
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
 
 
 @dataclass

@@ -84,7 +84,7 @@ class Dying(TwoGoals):
 def demonstrate(out, episodes=20, texts=TEXTS):
     from canter.buffers.episode import Episode
     from canter.buffers.formats.lerobot_writer import LeRobotWriter
-    from canter.envs.base import gather
+    from canter.envs.observations import gather
     from canter.utils.spec import Feature, Spec
 
     env, keys = TwoGoals(), ("state", "pixels.front", "pixels.top")
@@ -145,8 +145,7 @@ def toy_agent(config, state=2, actions=1, **settings):
 
 def toy_batch(agent, rows=8):
     import torch
-
-    from canter.agents.base import Batch
+    from tensordict import TensorDict
 
     window, generator = agent.window, torch.Generator().manual_seed(1)
     observation = {
@@ -155,4 +154,5 @@ def toy_batch(agent, rows=8):
     }
     action = torch.rand(rows, len(window.steps), agent.spec.action_dim, generator=generator)
     real = torch.ones(rows, len(window.steps), dtype=torch.bool)
-    return Batch(observation, action, real.float(), ~real, real)
+    steps = {"action": action, "reward": real.float(), "terminated": ~real, "valid": real}
+    return TensorDict({"observation": observation, **steps}, [rows])

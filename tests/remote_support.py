@@ -6,19 +6,21 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
+import torch
+from steps import step
 from support import COUNTING, SHORT, TINY
 
 import canter
 from canter.cfgs.resolve import resolve
 from canter.envs.operators import Command, Operator
-from canter.envs.rollout import Episode, Step
+from canter.envs.rollout import EpisodeStats
 from canter.remote import pieces
 from canter.remote.actor import Actor, Options
 from canter.remote.link import Link
 from canter.remote.protocol import messages
 from canter.remote.settings import own_settings
-from canter.training.parts import Parts
 from canter.training.ranks import Ranks
+from canter.training.setup import set_up
 
 BASE = [*TINY["sac"], *COUNTING, *SHORT, "learner.listen=0", "num_episodes=1000", "compile=false"]
 A, B = "a" * 16, "b" * 16
@@ -48,7 +50,7 @@ class Rig:
     def __init__(self, run_dir, *overrides):
         self.dir, self.cleanup = Path(run_dir), ExitStack()
         cfg = resolve(canter.load_config(*BASE, *overrides, f"run_dir='{run_dir}'"))
-        self.parts = Parts(cfg, Ranks("cpu"), self.cleanup)
+        self.parts = set_up(cfg, Ranks("cpu"), self.cleanup)
         self.learner, self.experience, self.rows = self.parts.source, self.parts.experience, []
         self.experience.log = self.rows.append
         self.learner.start()
@@ -58,14 +60,11 @@ class Rig:
     def piece(self, actor=A, number=1, episode=0, start=0, steps=5, end="truncated"):
         """Steps whose observation is 100 * episode + step."""
         seen = [{"state": np.float32([100 * episode + t])} for t in range(start, start + steps + 1)]
-        totals = Episode(episode, 0, start + steps - (end == "diverged"), float(start + steps))
-        made = [
-            Step(totals, seen[t], np.float32([0.5]), 1.0, seen[t + 1], False, False, False, 1)
-            for t in range(steps)
-        ]
-        last = made[-1]._replace(terminated=end == "terminated", truncated=end in ("truncated", "diverged"))
-        made[-1] = last._replace(next_observation=None) if end == "diverged" else last
-        return pieces.encode(made, self.parts.agent.spec, actor, number, weights=0)
+        totals = EpisodeStats(episode, start + steps - (end == "diverged"), float(start + steps))
+        made = [step(seen[t], [0.5], 1, seen[t + 1]) for t in range(steps - 1)]
+        flags = {"terminated": end == "terminated", "truncated": end in ("truncated", "diverged")}
+        made.append(step(seen[-2], [0.5], 1, seen[-1], diverged=end == "diverged", **flags))
+        return pieces.encode(torch.cat(made), totals, self.parts.agent.spec, actor, number, weights=0)
 
     def push(self, actor=A, *arguments, **more):
         return self.link.call(
@@ -74,7 +73,7 @@ class Rig:
 
     def stored(self):
         self.learner.collect(idle=False)
-        while self.learner.inbox.waiting_steps and self.learner._open is None:
+        while self.learner.inbox.waiting_steps:
             self.learner.collect(idle=False)
         return [rows["state"][:, 0].tolist() for rows in self.experience.online.episodes()]
 

@@ -4,6 +4,7 @@ import torch
 from imitation_toys import toy_agent, toy_batch
 
 from canter.agents.act import ACTConfig
+from canter.agents.base import observation_at
 from canter.agents.common.controller import Controller
 from canter.agents.networks.transformer import Layer
 
@@ -12,15 +13,15 @@ SMALL = {"width": 16, "feedforward": 16, "horizon": 4, "n_action_steps": 2, "pos
 
 def losses(agent, batch):
     torch.manual_seed(0)
-    return agent.losses(agent.policy, batch, batch.valid.float().mean(), augment=False)
+    return agent.losses(agent.policy, batch, batch["valid"].float().mean(), augment=False)
 
 
 def test_padding_neither_dilutes_nor_changes_the_loss():
     agent = toy_agent(ACTConfig, **SMALL)
     batch = toy_batch(agent)
-    batch.action[:, 0], batch.valid[:, 1:] = 1, False
+    batch["action"][:, 0], batch["valid"][:, 1:] = 1, False
     before = losses(agent, batch)
-    batch.action[:, 1:] = 77
+    batch["action"][:, 1:] = 77
     torch.testing.assert_close(losses(agent, batch), before)
     assert before["loss"] == pytest.approx(before["l1_loss"] + 10 * before["kl"])
 
@@ -28,8 +29,8 @@ def test_padding_neither_dilutes_nor_changes_the_loss():
         weight.data.zero_()
     assert losses(agent, batch)["l1_loss"] == 1
 
-    batch.valid[:] = False
-    assert all(value.isfinite() for value in agent.learn(batch).values())
+    batch["valid"][:] = False
+    assert all(value.isfinite() for value in agent.update(batch).values())
     assert all(weight.isfinite().all() for weight in agent.parameters())
 
 
@@ -37,7 +38,7 @@ def test_the_kl_is_that_of_the_posterior_from_a_unit_normal():
     agent = toy_agent(ACTConfig, **SMALL)
     batch, policy = toy_batch(agent), agent.policy
     mean, log_variance = policy.posterior(
-        policy.inputs(batch.observation_at(0), False)[0], batch.action, batch.valid, 0
+        policy.inputs(observation_at(batch, 0), False)[0], batch["action"], batch["valid"], 0
     )
     posterior, prior = (
         torch.distributions.Normal(mean, (log_variance / 2).exp()),
@@ -71,10 +72,10 @@ def test_temporal_ensembling_weighs_the_oldest_prediction_most_and_forgets_at_a_
     agent = toy_agent(ACTConfig, **{**SMALL, "horizon": 3}, ensemble_decay=0.5)
     # The chunk predicted at time t holds t / 10 + (its place) / 100.
     agent.policy.predict = lambda seen: seen["state"][:, -1:, :1] / 10 + torch.arange(3)[:, None] / 100
-    controller = Controller(agent)
-    actions = [controller.act([0], [{"state": np.float32([t, 0])}]).item() for t in range(4)]
+    controller = Controller(agent.policy)
+    actions = [controller.act({"state": torch.tensor([[t, 0.0]])}).item() for t in range(4)]
     weights = np.exp(-0.5 * np.arange(3))
     assert actions[1] == pytest.approx(np.average([0.01, 0.1], weights=weights[:2]))
     assert actions[3] == pytest.approx(np.average([0.12, 0.21, 0.3], weights=weights))
     controller.reset(0)
-    assert controller.act([0], [{"state": np.float32([9, 0])}]).item() == pytest.approx(0.9)
+    assert controller.act({"state": torch.tensor([[9, 0.0]])}).item() == pytest.approx(0.9)

@@ -103,7 +103,7 @@ def test_cameras_arrive_unchanged(tmp_path):
     settings = *REACH, "agent.obs_types=[state,pixels]", "random_episodes=0", "num_episodes=1"
     with closing(Rig(tmp_path, *settings)) as rig, Acting(tmp_path, "env.factory=toys:Reach"):
         rig.collect_until(lambda: rig.experience.complete)
-        (episode,), simulator = rig.experience.online.episodes(), rig.parts.env.slots.slots[0].simulator
+        (episode,), simulator = rig.experience.online.episodes(), rig.parts.cfg.env.make(pixels=True)
         for state, pixels in zip(episode["state"], episode["pixels"], strict=True):
             simulator.env.x, simulator.raw = float(state[0]), state
             np.testing.assert_array_equal(pixels, simulator.observe()["pixels"])
@@ -137,7 +137,7 @@ def test_a_paused_actor_holds_only_the_newest_weights(tmp_path):
         assert acting.actor.update == 0
         rig.stored()
         wait_until(lambda: rig.learner.inbox.waiting_steps)
-        assert acting.actor.update == 100 and (acting.actor.policy.state_dict()[key] == 100).all()
+        assert acting.actor.update == 100 and (acting.actor.agent.policy.state_dict()[key] == 100).all()
 
 
 def test_weights_that_are_not_finite_never_reach_the_robot(tmp_path):
@@ -159,7 +159,7 @@ def test_a_step_never_waits_for_the_network(tmp_path):
             release.set()
 
 
-def test_a_bounded_spool_bridges_the_learners_absence_and_the_actors_too(tmp_path, monkeypatch):
+def test_a_bounded_spool_bridges_the_learners_absence_and_the_actors_too(tmp_path):
     rig = Rig(tmp_path)
     with Acting(tmp_path, hz=500, spool_mb=0.05) as first:
         wait_until(lambda: rig.learner.inbox.waiting_steps)
@@ -177,7 +177,6 @@ def test_a_bounded_spool_bridges_the_learners_absence_and_the_actors_too(tmp_pat
     with closing(Rig(tmp_path)) as rig:
         with Acting(tmp_path, hz=0.5) as second:
             wait_until(lambda: second.actor and second.actor.courier.acknowledged >= len(first.actor.spool))
-        monkeypatch.setattr("canter.remote.learner.PATIENCE_SECONDS", 0)
         rig.collect_until(lambda: not rig.learner.inbox.waiting_steps)
         expected = [100 * (t // 5) + t % 5 for t in range(played)]
         expected += [

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
+from steps import step
 from support import REACH, TINY, train
 from torch.nn import functional as F
 
 from canter import load_config, load_policy
-from canter.agents.base import Batch
+from canter.agents.base import observation_at
+from canter.agents.common.building import build_agent
 from canter.agents.common.dormancy import dormant_ratio
 from canter.agents.networks.fsq import FSQ
 from canter.agents.networks.mlp import MLP, mish
@@ -22,7 +24,6 @@ from canter.buffers.replay import Replay
 from canter.buffers.windows import Draw
 from canter.cfgs.resolve import resolve
 from canter.runs.replays import load_replays
-from canter.training.parts import build_agent
 from canter.utils.spec import Feature, Spec
 
 SPEC = Spec({"state": Feature((3,))}, [0.0, -4.0], [2.0, 4.0])
@@ -45,13 +46,11 @@ def replay_of(episodes, spec=SPEC):
         }
 
     for length, terminates in episodes:
-        replay.begin(observe())
+        obs = observe()
         for t in range(length):
+            action, reward = rng.uniform(spec.action_low, spec.action_high), rng.normal()
             replay.add(
-                rng.uniform(spec.action_low, spec.action_high),
-                rng.normal(),
-                observe(),
-                terminates and t == length - 1,
+                step(obs, action, reward, obs := observe(), t == 0, terminated=terminates and t == length - 1)
             )
     return replay
 
@@ -62,13 +61,13 @@ def windows(agent, update=0):
 
 
 def every_window(agent):
-    return Batch.of(replay_of([(4, True), (7, False), (1, True)]).windows(agent.window, np.arange(12)))
+    return replay_of([(4, True), (7, False), (1, True)]).windows(agent.window, np.arange(12))
 
 
 def trained(agent):
     """So that targets differ from their sources, and statistics from their start."""
     for update in range(4):
-        agent.observe(float(update), False, False)
+        agent.observe_batch(step({}, [0], update, {}).set("warmup", [[False]]), 0)
         agent.update(windows(agent, update))
     return agent
 
@@ -103,7 +102,7 @@ def plain_returns(batch, gamma, steps):
     """For each window: the reward sum, and the weight of the next value."""
     results = []
     for rewards, ends, valid in zip(
-        batch.reward.tolist(), batch.terminated.tolist(), batch.valid.tolist(), strict=True
+        batch["reward"].tolist(), batch["terminated"].tolist(), batch["valid"].tolist(), strict=True
     ):
         count = sum(valid[:steps])
         results.append(
@@ -145,11 +144,11 @@ def test_adam_matches_torch(monkeypatch, recording):
         [ours], 0.1, (0.8, 0.9), weight_decay=0.1, clip_norm=20, schedule=lambda steps: 0.5**steps
     )
     reference = torch.optim.AdamW([theirs], 0.1, (0.8, 0.9), weight_decay=0.1)
-    for step, scale in enumerate([1.0, 5.0, 0.2]):
+    for number, scale in enumerate([1.0, 5.0, 0.2]):
         norm = optimiser.minimise((scale * ours.T.contiguous() ** 2).sum())
         theirs.grad = 2 * scale * theirs.detach()
         torch.testing.assert_close(norm, torch.nn.utils.clip_grad_norm_([theirs], 20))
-        reference.param_groups[0]["lr"] = 0.1 * 0.5**step
+        reference.param_groups[0]["lr"] = 0.1 * 0.5**number
         reference.step()
     torch.testing.assert_close(ours, theirs)
 
@@ -158,8 +157,8 @@ def test_adam_matches_torch(monkeypatch, recording):
 @pytest.mark.parametrize(("terminates", "target"), [(False, 10), (True, 1)])
 def test_only_termination_stops_bootstrapping(name, terminates, target):
     agent = make(name, "agent.gamma=0.9", "agent.nstep=3")
-    batch = Batch.of(replay_of([(1, terminates)]).windows(agent.window, np.arange(1)))
-    batch.reward.fill_(1)
+    batch = replay_of([(1, terminates)]).windows(agent.window, np.arange(1))
+    batch["reward"].fill_(1)
     reward, discount = n_step_return(batch, 0.9, 3)
     assert (reward + discount * 10).item() == pytest.approx(target)
 
@@ -169,16 +168,16 @@ def test_iqrl_representation_loss(cosine):
     options = ["agent.horizon=3", "agent.use_rew_loss=true", "agent.enc_lr=0.01"]
     agent = trained(make("iqrl", *options, f"agent.use_cosine_similarity_dynamics={cosine}"))
     batch, consistency, reward_loss = every_window(agent), 0, 0
-    observation = batch.observation["state"][:, :, 0]
+    observation = batch["observation", "state"][:, :, 0]
     z = plain_fsq(plain_mlp(agent.policy.encoder.mlp, observation[:, 0]))
     for t in range(3):
-        inputs = torch.cat([z, unit(batch.action[:, t])], 1)
+        inputs = torch.cat([z, unit(batch["action"][:, t])], 1)
         z = plain_fsq(z + plain_mlp(agent.dynamics, inputs))
         target = plain_fsq(plain_mlp(agent.target_encoder.copy[0].mlp, observation[:, t + 1]))
         error = -F.cosine_similarity(z, target, eps=1e-6) if cosine else (z - target).square().mean(1)
-        consistency += 0.9**t * (error * (batch.valid[:, t] & ~batch.terminated[:, t])).mean() / 3
-        reward_error = (plain_mlp(agent.reward_head, inputs)[:, 0] - batch.reward[:, t]).square()
-        reward_loss += 0.9**t * (reward_error * batch.valid[:, t]).mean() / 3
+        consistency += 0.9**t * (error * (batch["valid"][:, t] & ~batch["terminated"][:, t])).mean() / 3
+        reward_error = (plain_mlp(agent.reward_head, inputs)[:, 0] - batch["reward"][:, t]).square()
+        reward_loss += 0.9**t * (reward_error * batch["valid"][:, t]).mean() / 3
     total, parts = agent.representation_loss(batch, {t: {"vector": observation[:, t]} for t in range(4)})
     torch.testing.assert_close(parts, {"consistency_loss": consistency, "reward_loss": reward_loss})
     torch.testing.assert_close(total, consistency + reward_loss)
@@ -188,7 +187,7 @@ def test_iqrl_critic_and_actor_losses():
     agent = trained(make("iqrl", "agent.nstep=3", "agent.lr=0.01", "agent.saturation_penalty=0.5"))
     batch, z, next_z = every_window(agent), torch.randn(12, 16), torch.randn(12, 16)
     torch.manual_seed(1)
-    losses = agent.critic_loss(batch, z, next_z), agent.actor_loss(z)
+    losses = agent.critic_loss(batch, z, next_z), agent.actor_loss(batch, z)
 
     torch.manual_seed(1)
     noise, pair, fresh_pair = torch.randn(12, 2), *(torch.rand(5).topk(2).indices for _ in range(2))
@@ -199,7 +198,7 @@ def test_iqrl_critic_and_actor_losses():
         *(plain_mlp(agent.target_critics.copy, torch.cat([next_z, next_action], 1), i) for i in pair)
     )
     reward, discount = plain_returns(batch, 0.99, 3)
-    q = [plain_mlp(agent.critics, torch.cat([z, unit(batch.action[:, 0])], 1), i)[:, 0] for i in range(5)]
+    q = [plain_mlp(agent.critics, torch.cat([z, unit(batch["action"][:, 0])], 1), i)[:, 0] for i in range(5)]
     critic = sum(F.mse_loss(each, reward + discount * next_q[:, 0]) for each in q) / 5
     inputs = torch.cat([z, plain_mlp(agent.policy.actor, z).tanh()], 1)
     actor = -sum(plain_mlp(agent.critics, inputs, i).mean() for i in fresh_pair) / 2
@@ -220,9 +219,12 @@ def test_classic_sac_losses(backup):
     agent = trained(
         make("sac-classic", "agent.nstep=2", "agent.num_critics=3", f"agent.entropy_backup={backup}")
     )
-    batch, now, later = every_window(agent), torch.randn(12, 3), torch.randn(12, 3)
+    batch, z, next_z = every_window(agent), torch.randn(12, 3), torch.randn(12, 3)
     torch.manual_seed(1)
-    critic_loss, (actor_loss, metrics) = agent.critic_loss(batch, now, later, later), agent.actor_loss(now)
+    critic_loss, (actor_loss, metrics) = (
+        agent.critic_loss(batch, z, next_z, next_z),
+        agent.actor_loss(batch, z),
+    )
 
     def q(critics, features, action, members):
         return torch.stack(
@@ -231,17 +233,17 @@ def test_classic_sac_losses(backup):
 
     torch.manual_seed(1)
     alpha, (reward, discount) = agent.log_temperature.exp(), plain_returns(batch, 0.99, 2)
-    (action, log_prob), pair = plain_sample(agent, later), torch.rand(3).topk(2).indices
+    (action, log_prob), pair = plain_sample(agent, next_z), torch.rand(3).topk(2).indices
     target = reward + discount * (
-        q(agent.targets.copy["q"], later, action, pair).amin(0) - backup * alpha * log_prob
+        q(agent.targets.copy["q"], next_z, action, pair).amin(0) - backup * alpha * log_prob
     )
     torch.testing.assert_close(
         critic_loss,
-        sum(F.mse_loss(each, target) for each in q(agent.critics, now, unit(batch.action[:, 0]), range(3))),
+        sum(F.mse_loss(each, target) for each in q(agent.critics, z, unit(batch["action"][:, 0]), range(3))),
     )
-    action, log_prob = plain_sample(agent, now)
+    action, log_prob = plain_sample(agent, z)
     torch.testing.assert_close(
-        metrics["actor_loss"], (alpha * log_prob - q(agent.critics, now, action, range(3)).amin(0)).mean()
+        metrics["actor_loss"], (alpha * log_prob - q(agent.critics, z, action, range(3)).amin(0)).mean()
     )
     torch.testing.assert_close(
         torch.autograd.grad(actor_loss, agent.log_temperature)[0], -alpha * (log_prob.mean() - 2)
@@ -250,13 +252,13 @@ def test_classic_sac_losses(backup):
 
 def test_xqc_critic_loss_and_weight_norms():
     agent = trained(make("sac", "agent=sac", "agent.nstep=3"))
-    batch, now, later = every_window(agent), torch.randn(12, 3), torch.randn(12, 3)
+    batch, z, next_z = every_window(agent), torch.randn(12, 3), torch.randn(12, 3)
     torch.manual_seed(1)
-    loss = agent.critic_loss(batch, now, later, later)
+    loss = agent.critic_loss(batch, z, next_z, next_z)
 
     torch.manual_seed(1)
-    action, log_prob = plain_sample(agent, later)
-    joint = torch.cat([torch.cat([now, unit(batch.action[:, 0])], 1), torch.cat([later, action], 1)])
+    action, log_prob = plain_sample(agent, next_z)
+    joint = torch.cat([torch.cat([z, unit(batch["action"][:, 0])], 1), torch.cat([next_z, action], 1)])
     online, target = (
         [plain_mlp(c, joint, i, F.relu, True).softmax(1) for i in (0, 1)]
         for c in (agent.critics, agent.targets.copy["q"])
@@ -292,7 +294,7 @@ def test_every_iqrl_option_changes_what_is_learnt():
         agent = trained(
             build_agent(replace(base, **OmegaConf.to_object(OmegaConf.from_dotlist(list(options)))), SPEC)
         )
-        return agent.policy(every_window(agent).observation_at(0)).sum().item()
+        return agent.policy(observation_at(every_window(agent), 0)).sum().item()
 
     projecting = [
         ["use_latent_projection=true", option] for option in ("proj_dim=5", "projection_mlp_dims=[4]")
@@ -328,10 +330,9 @@ def test_bf16_losses_are_close_to_float32s(name):
 
 def test_iqrl_noise_advances_once_per_training_episode():
     agent, seen = make("iqrl", "agent.exploration_noise_num_steps=4"), []
-    for warmup in [True, True, False, False, False, False, False]:
+    for episodes in [0, 0, 1, 1, 1, 1, 1]:
         seen.append(agent.policy.noise.item())
-        agent.observe(0, False, warmup)
-        agent.observe(0, True, warmup)
+        agent.observe_batch(step({}, [0], 0, {}), episodes)
     assert seen == pytest.approx([1, 1, 1, 0.7, 0.4, 0.1, 0.1])
 
 
@@ -366,27 +367,27 @@ def test_the_agent_solves_a_task_that_terminates(tmp_path, name):
 
 def test_the_gripper_learns_by_double_dqn_and_the_other_critics_never_see_it():
     agent = trained(make("sac-classic", "agent.gripper_choices=3", "agent.lr=0.01"))
-    whole, (now, later) = every_window(agent), torch.randn(2, 12, 3)
-    batch, gripper = whole.from_step(1), agent.policy.gripper
-    loss = agent.gripper_loss(gripper, batch, whole.action[:, 0], now, later, later)
+    whole, (z, next_z) = every_window(agent), torch.randn(2, 12, 3)
+    batch, gripper = whole.exclude("observation").apply(lambda steps: steps[:, 1:]), agent.policy.gripper
+    loss = agent.gripper_loss(batch, whole["action"][:, 0], z, next_z, next_z)
 
     online, target = (
         partial(plain_mlp, net.values, activation=F.relu) for net in (gripper, agent.targets.copy["gripper"])
     )
-    before, choice = (whole.action[:, :2, 1] / 4 + 1).round().long().T
+    before, choice = (whole["action"][:, :2, 1] / 4 + 1).round().long().T
     reward, discount = plain_returns(batch, 0.99, 1)
     reward = reward - 0.02 * ((choice != before) & (choice != 1))
-    expected = reward + discount * target(later)[range(12), online(later).argmax(1)]
-    torch.testing.assert_close(loss, F.mse_loss(online(now)[range(12), choice], expected))
+    expected = reward + discount * target(next_z)[range(12), online(next_z).argmax(1)]
+    torch.testing.assert_close(loss, F.mse_loss(online(z)[range(12), choice], expected))
     assert agent.critics.hidden[0].linear.weight.shape[1] == 3 + 1
     commands = agent.policy({"state": 9 * torch.randn(99, 1, 3)}, explore=True)[:, 0, 1].tolist()
-    assert set(commands) <= {agent.random_action()[1].item() for _ in range(30)} == {-4, 0, 4}
+    assert set(commands) <= set(agent.random_actions(30)[:, 1].tolist()) == {-4, 0, 4}
 
 
 def test_a_datasets_returns_fit_the_atoms():
     agent, replay = make("sac"), replay_of([(400, False)])
     replay.storage[:]["reward"].fill_(10)
-    agent.calibrate(lambda window: Batch.of(replay.sample(window, Draw((0,), 0, 256, slice(None)))))
+    agent.calibrate(lambda window: replay.sample(window, Draw((0,), 0, 256, slice(None))))
     assert 3 < agent.reward_scale(torch.tensor(10 * (1 - agent.cfg.gamma**300) / (1 - agent.cfg.gamma))) <= 5
 
 

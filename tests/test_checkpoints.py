@@ -101,7 +101,7 @@ def test_a_save_that_fails_at_any_point_leaves_one_whole_checkpoint(tmp_path, mo
 
 
 @pytest.mark.parametrize(
-    "file", ["checkpoints/2/training.safetensors", "checkpoints/2/state.json", "replay/online-4-9*"]
+    "file", ["checkpoints/2/training.safetensors", "checkpoints/2/state.json", "replay/online-5-9*"]
 )
 @pytest.mark.parametrize("damage", ["flip", "cut", "delete"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, caplog, file, damage):

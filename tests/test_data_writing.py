@@ -9,13 +9,13 @@ import pytest
 import support
 from data_makers import LENGTHS, actions, codes, frames, load, shown, states
 from PIL import Image
+from steps import step
 
 from canter.buffers.episode import replay_episodes
 from canter.buffers.formats import lerobot_writer
 from canter.buffers.replay import Replay
 from canter.cli import main as command
 from canter.commands.data import main
-from canter.envs.rollout import Episode, Step
 from canter.evaluation.recording import Recorder
 from canter.runs.replays import load_replays
 from canter.utils.errors import CanterError
@@ -35,20 +35,17 @@ def steps_of(e, spec=SPEC):
     }
     seen["instruction"] = np.full(count + 1, 1 - e % 2)
     rows = [{key: seen[key][t] for key in spec.observations} for t in range(count + 1)]
-    totals = Episode(e, slot=e % 2, success=bool(e % 2))
     for t, action in enumerate(actions(e, count)):
         end = t == count - 1
-        yield Step(
-            totals, rows[t], action, t / 4, rows[t + 1], end and e % 2 == 1, end and e % 2 == 0, t == 1, 1
-        )
+        flags = {"terminated": end and e % 2 == 1, "truncated": end and e % 2 == 0, "intervened": t == 1}
+        yield step(rows[t], action, t / 4, rows[t + 1], t == 0, e % 2, success=e % 2, **flags)
 
 
 def replay_of(numbers, spec=SPEC):
     replay = Replay(spec, 100)
     for e in numbers:
-        replay.begin(next(steps_of(e, spec)).observation)
-        for step in steps_of(e, spec):
-            replay.add(step.action, step.reward, step.next_observation, step.terminated, step.intervened)
+        for each in steps_of(e, spec):
+            replay.add(each)
     return replay
 
 
@@ -67,11 +64,11 @@ def assert_same_as(replay, path):
 def test_interleaved_slots_are_recorded_exactly(spoken, tmp_path):
     features = FEATURES | {"instruction": Feature((), "int64")}
     spec = Spec(features, [0, 0], [1, 1], instructions=["left", "right"]) if spoken else SPEC
-    recorder = Recorder(tmp_path, spec, "reach")
+    recorder = Recorder(tmp_path, spec, "reach", spec.instructions)
     for t in range(5):
         for e in 0, 1:
-            for step in list(steps_of(e, spec))[t : t + 1]:
-                recorder.add(step)
+            for each in list(steps_of(e, spec))[t : t + 1]:
+                recorder.add(each)
     dataset = assert_same_as(replay_of([1, 0], spec), tmp_path)  # complete before close, as after a crash
     tasks = ["left", "right"] if spoken else ["reach"] * 2
     assert [(e.success, e.task) for e in dataset.episodes()] == list(zip([True, False], tasks, strict=True))
@@ -80,8 +77,8 @@ def test_interleaved_slots_are_recorded_exactly(spoken, tmp_path):
 def test_a_diverged_step_is_dropped_and_an_unfinished_episode_is_kept(tmp_path):
     recorder = Recorder(tmp_path, SPEC, "reach")
     first, second, third = list(steps_of(1))
-    for step in first, second, third._replace(next_observation=None), next(steps_of(3)):
-        recorder.add(step)
+    for each in first, second, third.set(("next", "diverged"), [True]), next(steps_of(3)):
+        recorder.add(each)
     recorder.close()
     episodes = list(load(tmp_path).episodes())
     assert [episode.observations["state"][:, 0].tolist() for episode in episodes] == [

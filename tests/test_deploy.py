@@ -13,8 +13,8 @@ from support import REACH, SHORT, TINY, train
 
 from canter import CanterError, load_policy
 from canter.cli import main
-from canter.deploy.loading import load_agent
-from canter.envs.base import gather
+from canter.deploy.loading import load_trained
+from canter.envs.observations import gather
 from canter.utils.devices import has_compiler
 
 SEEN = "agent.obs_types=[state,pixels,instruction,goal.state]"
@@ -46,7 +46,7 @@ def test_an_export_acts_like_its_run_with_the_run_the_data_and_the_models_gone(t
     ]
     run = imitate(tmp_path / "run", agent, SEEN, "agent.relative_to=[0]", *copies)
     shutil.rmtree(tmp_path / "sources")
-    expected, loaded = play(load_policy(run.dir)), load_agent(run, "best", "cpu")
+    expected, loaded = play(load_policy(run.dir)), load_trained(run, "best", "cpu")
     main(["export", str(run.dir), str(tmp_path / "out")])
     shutil.rmtree(run.dir)
     np.testing.assert_allclose(play(load_policy(tmp_path / "out")), expected, atol=1e-6)

@@ -6,6 +6,7 @@ from imitation_toys import toy_agent, toy_batch
 from torch.nn import functional as F
 
 from canter import load_policy
+from canter.agents.base import observation_at
 from canter.agents.diffusion import DiffusionConfig
 from canter.agents.networks.denoisers import Conv, Doubling, UNet, Unit
 from canter.agents.networks.sampling import NoiseSchedule
@@ -93,7 +94,7 @@ def test_noise_draws_share_one_encoder_pass():
         getattr(agent.policy, name).register_forward_pre_hook(
             lambda _, x, name=name: rows.update({name: len(x[0])})
         )
-    agent.learn(toy_batch(agent, 8))
+    agent.update(toy_batch(agent, 8))
     assert rows == {"encoder": 8, "denoiser": 40}
 
 
@@ -101,7 +102,7 @@ def test_the_executed_actions_start_at_the_present():
     agent = toy_agent(DiffusionConfig, history=3, horizon=8, n_action_steps=4, widths=[8])
     assert agent.window.steps == range(-2, 6)
     agent.policy.predict = lambda observation: torch.tensor(list(agent.window.steps))[None, :, None] / 10
-    chunk = agent.policy(toy_batch(agent, 1).observation_at(0))
+    chunk = agent.policy(observation_at(toy_batch(agent, 1), 0))
     assert chunk.flatten().tolist() == pytest.approx([0, 0.1, 0.2, 0.3])
 
 
@@ -112,15 +113,15 @@ def test_masked_padding_is_left_out_of_the_loss():
     agent.policy.schedule.corrupt = lambda clean, noise, level: (noise, clean.expand_as(noise))
     agent.policy.denoiser.forward = lambda x, film: torch.zeros_like(x)
     batch = toy_batch(agent)
-    batch.action[:, 0], batch.valid[:, 1:] = 1, False
-    assert agent.losses(agent.policy, batch, batch.valid.float().mean(), False)["loss"] == 1
+    batch["action"][:, 0], batch["valid"][:, 1:] = 1, False
+    assert agent.losses(agent.policy, batch, batch["valid"].float().mean(), False)["loss"] == 1
 
 
 def test_the_acting_weights_are_an_average_of_the_trained_ones():
     agent = toy_agent(DiffusionConfig, widths=[8], ema_decay=0.8, warmup_steps=0)
     expected = agent.policy.denoiser.last.weight.clone()
     for step in range(1, 15):
-        agent.learn(toy_batch(agent))
+        agent.update(toy_batch(agent))
         expected = expected.lerp(agent.trained.denoiser.last.weight, max(step**-0.75, 0.2))
     torch.testing.assert_close(agent.policy.denoiser.last.weight, expected)
     assert not torch.allclose(expected, agent.trained.denoiser.last.weight)

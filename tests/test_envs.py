@@ -7,31 +7,18 @@ import av
 import numpy as np
 import pytest
 import torch
+from steps import Constant, played, rollout
 from support import COUNTING, REACH, SHORT, TINY, train
 from torchrl.envs import check_env_specs
 
 from canter import CanterError, Run, load_config
 from canter.cfgs.resolve import resolve
 from canter.envs import dmc
-from canter.envs.base import gather
 from canter.envs.dmc import TASKS
 from canter.envs.env import Env
+from canter.envs.observations import gather
 from canter.envs.rendering import without_opengl
-from canter.envs.rollout import rollout
 from canter.runs.replays import load_replays
-
-
-class Constant:
-    def __init__(self, env, value=0.3):
-        self.action = np.full(env.task_spec.action_dim, value, np.float32)
-
-    def act(self, slots, observations):
-        return np.array([self.action] * len(slots))
-
-    def reset(self, slot):
-        pass
-
-    replan = reset
 
 
 def make(*overrides, count=1, pixels=False):
@@ -39,8 +26,7 @@ def make(*overrides, count=1, pixels=False):
 
 
 def states(env, seeds):
-    steps = sorted(rollout(env, Constant(env), seeds), key=lambda step: step.episode.number)
-    return np.array([step.next_observation["state"] for step in steps])
+    return played(env, seeds)["next", "state"].numpy()
 
 
 def test_every_suite_task_is_listed():
@@ -56,11 +42,11 @@ def test_dm_control_gives_the_same_episode_as_torchrls_own_wrapper():
     reference = DMControlEnv("walker", "walk", frame_skip=2)
     reference._env.task.random.seed(5)
     theirs = reference.rollout(1000, lambda td: td.set("action", torch.full((6,), 0.3).double()))["next"]
-    ours = list(rollout(env, Constant(env), [5]))
+    ours = played(env, [5])["next"]
     expected = torch.cat([theirs[key].view(500, -1) for key in ("height", "orientations", "velocity")], 1)
-    assert np.array_equal([step.next_observation["state"] for step in ours], expected.float())
-    assert np.allclose([step.reward for step in ours], theirs["reward"][:, 0])
-    assert (ours[-1].truncated, ours[-1].terminated, ours[-1].env_steps) == (True, False, 2)
+    assert np.array_equal(ours["state"], expected.float())
+    assert np.allclose(ours["reward"], theirs["reward"])
+    assert [ours[key][-1].item() for key in ("truncated", "terminated", "env_steps")] == [True, False, 2]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +66,7 @@ def test_a_preloaded_simulator_serves_one_slot_and_plays_the_same_episodes():
     cfg.preload()
     loading = dmc._preloaded["walker-walk"]
     env = Env(cfg, count=2)
-    assert [slot.simulator.env is loading.result() for slot in env.slots.slots] == [True, False]
+    assert [each.env is loading.result() for each in env.batch.simulators] == [True, False]
     assert np.array_equal(states(env, [1, 2]), expected)
 
 
@@ -97,9 +83,9 @@ def test_it_is_a_torchrl_environment():
 @pytest.mark.parametrize(("at", "expected"), [(3, (True, False)), (5, (True, False)), (6, (False, True))])
 def test_termination_is_kept_apart_from_the_time_limit(at, expected):
     env = make(*COUNTING, "action_repeat=2", f"+env.kwargs.terminate_at={at}")
-    *_, last = rollout(env, Constant(env), [0])
-    assert (last.terminated, last.truncated) == expected
-    assert last.next_observation["state"] == min(at, 5)
+    last = played(env, [0])["next"][-1]
+    assert (last["terminated"], last["truncated"]) == expected
+    assert last["state"] == min(at, 5)
 
 
 def test_a_gymnasium_time_limit_can_be_raised():
@@ -112,11 +98,13 @@ def test_meta_worlds_scripted_policy_succeeds():
     from metaworld.policies import SawyerReachV3Policy
 
     class Scripted(Constant):
-        def act(self, slots, observations):
-            return SawyerReachV3Policy().get_action(observations[0]["state"]).clip(-1, 1)[None]
+        def act(self, observation, active):
+            return torch.tensor(SawyerReachV3Policy().get_action(observation["state"][0].numpy().copy()))[
+                None
+            ]
 
-    assert list(rollout(env, Scripted(env), [0], stop_on_success=True))[-1].episode.success is True
-    assert list(rollout(env, Constant(env, -1), [0]))[-1].episode.success is False
+    assert played(env, [0], Scripted(env), stop_on_success=True)["next", "success"][-1] == 1
+    assert (played(env, [0], Constant(env, -1))["next", "success"] == 0).all()
 
 
 def test_nested_observations_are_gathered_whatever_their_order():
@@ -128,12 +116,12 @@ def test_nested_observations_are_gathered_whatever_their_order():
 
 def test_a_real_physics_blow_up_ends_the_episode():
     env = make("env=cheetah-run", "max_episode_steps=10")
-    steps = rollout(env, Constant(env), [0, 1])
+    steps = iter(playing := rollout(env, [0, 1]))
     next(steps)
-    env.slots.slots[0].simulator.physics.data.qvel[:] = 1e12
-    broken, *rest = steps
-    assert (broken.next_observation, broken.truncated, broken.terminated) == (None, True, False)
-    assert [step.episode.number for step in rest] == [1] * 5
+    env.simulator.physics.data.qvel[:] = 1e12
+    broken = next(steps)["next"]
+    assert (broken["diverged"], broken["truncated"], broken["terminated"]) == (True, True, False)
+    assert [playing.numbers[0] for _ in steps] == [1] * 5
 
 
 def test_training_drops_a_blown_up_step_and_carries_on(tmp_path):
@@ -162,7 +150,7 @@ def test_non_finite_numbers_stop_the_run_and_keep_the_last_good_checkpoint(tmp_p
 def test_a_nan_action_blames_the_agent():
     env = make("env=cartpole-swingup")
     with pytest.raises(CanterError, match="The agent chose a non-finite action"):
-        next(rollout(env, Constant(env, np.nan), [0]))
+        played(env, [0], Constant(env, np.nan))
 
 
 def test_videos_show_the_episode(tmp_path):

@@ -14,7 +14,7 @@ from test_resume import learning
 from canter import load_policy
 from canter.agents.sac import SAC
 from canter.deploy.export import export
-from canter.envs.base import gather
+from canter.envs.observations import gather
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -53,7 +53,7 @@ def test_cuda_graphs_and_resuming_change_nothing(tmp_path, case, precision):
     whole, part, rest = settings(case)
     whole.append(f"precision={precision}")
     graphs = train(tmp_path / "graphs", *whole)
-    assert "cannot be" not in (graphs.dir / "train.log").read_text()
+    assert "runs as it is" not in (graphs.dir / "train.log").read_text()
     train(tmp_path / "resumed", *whole, part)
     assert_same_weights(train(tmp_path / "resumed", "resume=true", rest).dir, graphs.dir)
     plain = train(tmp_path / "plain", *whole, "cuda_graphs=false")
@@ -83,14 +83,14 @@ def test_an_update_is_that_of_the_cpu(name, monkeypatch):
     torch.testing.assert_close(learn(gpu), learn(cpu), check_device=False, rtol=1e-3, atol=1e-4)
 
 
-def test_an_update_that_waits_for_the_gpu_is_not_captured(tmp_path, monkeypatch):
-    whole, plain = settings("sac")[0], SAC.learn
+def test_a_step_that_calls_unmarked_code_is_not_captured(tmp_path, monkeypatch):
+    whole, plain = settings("sac")[0], SAC.critic_loss
     expected = train(tmp_path / "graphs", *whole)
     monkeypatch.setattr(
-        SAC, "learn", lambda self, batch, **due: batch.valid.any() and plain(self, batch, **due)
+        SAC, "critic_loss", lambda self, batch, *z: batch["valid"].any() and plain(self, batch, *z)
     )
     run = train(tmp_path / "waiting", *whole)
-    assert "cannot be a CUDA graph" in (run.dir / "train.log").read_text()
+    assert "update_critics runs as it is written" in (run.dir / "train.log").read_text()
     assert_same_weights(run.dir, expected.dir)
 
 

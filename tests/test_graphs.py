@@ -1,6 +1,7 @@
 """Compiled and graph-captured updates against plain ones."""
 
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ from support import REACH, SHORT, TINY, assert_same_weights, train
 from test_agents import make, windows
 
 from canter import load_config
+from canter.agents.common.graphs import Graphs
 from canter.agents.optim import Adam
 from canter.cfgs.resolve import resolve
-from canter.training.parts import Parts
 from canter.training.ranks import Ranks
+from canter.training.setup import set_up
 from canter.utils.devices import has_compiler
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -26,7 +28,9 @@ def learn(agent):
     # A shift before BatchNorm has no true gradient, and Adam would turn its rounding noise into whole steps.
     for optimiser in (module for module in agent.modules() if isinstance(module, Adam)):
         optimiser.eps = 1e-4
-    metrics = [agent.update(windows(agent, update)) for update in range(5)]
+    graphs = Graphs(agent, agent.cfg.compile is True, agent.cfg.captures)
+    metrics = [graphs.call(agent.update, windows(agent, update)) for update in range(5)]
+    graphs.check()
     return metrics, agent.state_dict()
 
 
@@ -48,7 +52,7 @@ def test_a_recorded_update_learns_the_same(name, options, caplog, monkeypatch):
         settings.append("agent.num_critics=3")
     expected = learn(make(name, *settings, "compile=false", "cuda_graphs=false"))
     torch.testing.assert_close(learn(make(name, *settings)), expected, rtol=1e-3, atol=2e-5)
-    assert "cannot be compiled" not in caplog.text
+    assert "runs as it is" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -64,7 +68,7 @@ def test_resume_is_exact_on_the_fast_paths(tmp_path, options):
     train(tmp_path / "parts", *settings, "num_episodes=4")
     train(tmp_path / "parts", "resume=true", "num_episodes=6")
     assert_same_weights(tmp_path / "whole", tmp_path / "parts")
-    assert "cannot be compiled" not in (tmp_path / "whole/train.log").read_text()
+    assert "runs as it is" not in (tmp_path / "whole/train.log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -76,14 +80,14 @@ def test_resume_is_exact_on_the_fast_paths(tmp_path, options):
 )
 def test_a_recorded_policy_follows_its_weights_and_draws_new_noise(options, caplog):
     agent = make("iqrl", *options.split())
-    forward = agent.policy.accelerated(True, agent.cfg.captures)
+    forward = partial(Graphs(agent.policy, True, agent.cfg.captures).call, agent.policy)
     seen = {key: value[:1, 0].to(agent.device) for key, value in windows(agent, 0)["observation"].items()}
     with torch.inference_mode():
         assert not forward(seen, True).equal(forward(seen, True))
         agent.policy.noise.zero_()
         agent.policy.actor.output.bias.add_(0.5)
         torch.testing.assert_close(forward(seen, True), agent.policy(seen))
-    assert "cannot be compiled" not in caplog.text
+    assert "runs as it is" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -97,10 +101,10 @@ def test_a_recorded_policy_follows_its_weights_and_draws_new_noise(options, capl
     ],
 )
 def test_auto_takes_bf16_where_it_is_faster(monkeypatch, settings, units, precision):
-    monkeypatch.setattr("canter.training.parts.has_fast_bf16", lambda device: units)
+    monkeypatch.setattr("canter.training.setup.has_fast_bf16", lambda device: units)
     cfg = resolve(load_config(*settings.split(), "env=walker-walk", "device=cpu", "run_dir=unused"))
     with ExitStack() as cleanup:
-        assert Parts(cfg, Ranks("cpu"), cleanup).agent.cfg.precision == precision
+        assert set_up(cfg, Ranks("cpu"), cleanup).agent.cfg.precision == precision
 
 
 def test_a_machine_with_no_compiler_still_trains(tmp_path, monkeypatch):

@@ -12,11 +12,11 @@ from imitation_support import column, imitate, made, settings
 from support import assert_same_weights, train, weights
 
 from canter import CanterError, load_config, load_policy
-from canter.agents.base import Agent
+from canter.agents.base import Agent, observation_at
+from canter.agents.common.building import build_agent
 from canter.agents.networks import pretrained
 from canter.cfgs.resolve import resolve
-from canter.deploy.loading import load_agent
-from canter.training.parts import build_agent
+from canter.deploy.loading import load_trained
 from canter.utils.spec import Feature, Spec
 
 LEARN = [
@@ -110,7 +110,7 @@ def test_a_pretrained_trunk_is_frozen_or_tuned_and_then_needs_no_source(tmp_path
     options = ["agent.obs_types=[pixels]", f"agent.vision.trunk={source}", f"agent.vision.frozen={frozen}"]
     run = imitate(tmp_path / "run", "diffusion", "env=none", *options)
     shutil.rmtree(source)
-    ours = load_agent(run, "last", "cpu").policy.inputs.trunks[0].trunk.model.state_dict()
+    ours = load_trained(run, "last", "cpu").policy.inputs.trunks[0].trunk.model.state_dict()
     moved = {key for key in published if not torch.equal(ours[key], published[key])}
     assert moved == (set() if frozen else {key for key in published if key.endswith(("weight", "bias"))})
     torch.testing.assert_close(dict(ours), published, atol=1e-4, rtol=0)  # `trunk_lr`, not `lr`
@@ -209,5 +209,5 @@ def test_each_recipe_updates_and_acts(recipe):
         Spec({"state": Feature((5,)), "pixels": Feature((32, 32, 3), "uint8")}, [-1.0] * 2, [1.0] * 2, known),
     )
     batch = toys.toy_batch(agent, 2)
-    assert agent.learn(batch)["grad_norm"] > 0
-    assert np.shape(agent.policy(batch.observation_at(0)).detach()) == (2, cfg.n_action_steps, 2)
+    assert agent.update(batch)["grad_norm"] > 0
+    assert np.shape(agent.policy(observation_at(batch, 0)).detach()) == (2, cfg.n_action_steps, 2)

@@ -8,7 +8,9 @@ import h5py
 import numpy as np
 import psutil
 import pytest
+import torch
 import zarr
+from steps import begin, played
 from support import train
 
 from canter import CanterError
@@ -101,7 +103,7 @@ def test_aloha_follows_the_dataset_and_its_joint_targets():
         assert outcome[:4] == (0.0, False, False, False)
         assert aloha.observe()["state"] == pytest.approx(target, abs=0.05)
     with closing(Env(AlohaConfig(task="insertion"))) as env:
-        one, other, again = (env.begin([0], [seed])[0]["state"].tolist() for seed in (1, 2, 1))
+        one, other, again = (begin(env, seed).observation["state"][0].tolist() for seed in (1, 2, 1))
         assert len(one) == 28
         assert one == again != other
 
@@ -159,12 +161,12 @@ def test_workers_give_what_one_process_gives_and_end_with_it(cfg):
     for workers in 0, 2:
         with closing(Env(cfg, 3, workers=workers)) as env:
             assert len(set(psutil.Process().children()) - before) == workers
-            seen = env.begin([2, 0, 1], [7, 8, 9])
-            decisions = env.advance(
-                [1, 2], np.float32([[100, 100], [400, 300]])[:, : env.task_spec.action_dim]
+            playing = begin(env, 7, 8, 9)
+            playing.running[0] = False
+            steps = playing.step(
+                torch.tensor([[0.0, 0], [100, 100], [400, 300]])[:, : env.task_spec.action_dim]
             )
-            outcomes = [decision.outcome._asdict() for decision in decisions]
-            results.append([env.task_spec, seen, decisions, outcomes, env.frame(1)])
+            results.append([env.task_spec, steps.numpy(), env.texts, env.frame(1)])
     np.testing.assert_equal(*results)
     assert set(psutil.Process().children()) <= before
 
@@ -187,4 +189,4 @@ def test_a_worker_that_cannot_render_says_so():
 def test_a_workers_failure_reaches_the_parent(factory, kwargs, error, message):
     cfg = CustomConfig(name="toy", factory=factory, kwargs=kwargs, max_episode_steps=5)
     with pytest.raises(error, match=message), closing(Env(cfg, workers=1)) as env:
-        env.advance([0], np.zeros((1, 1), np.float32))
+        played(env, [0])

@@ -11,9 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from imitation_support import made
 from imitation_toys import toy_agent, toy_batch
-from test_envs import Constant, make
+from steps import rollout, step
+from test_envs import make
 
 from canter.agents.act import ACTConfig
+from canter.agents.base import observation_at
 from canter.agents.common.controller import Controller
 from canter.agents.diffusion import DiffusionConfig
 from canter.agents.networks.pretrained import encode_texts, fetch_pretrained
@@ -21,7 +23,6 @@ from canter.agents.networks.vision import Keypoints, Vision, VisionConfig, jitte
 from canter.buffers.dataset import open_dataset
 from canter.buffers.dataset_config import DatasetConfig
 from canter.buffers.replay import Replay
-from canter.envs.rollout import rollout
 from canter.evaluation.recording import Recorder
 
 PLANAR = {
@@ -43,12 +44,11 @@ def spied(agent):
 def test_the_input_when_acting_is_the_input_when_learning(config, history, actions, slots):
     agent = toy_agent(config, actions=actions, history=history, horizon=4, n_action_steps=1)
     seen, replay = np.random.default_rng(0).random((4, 2), np.float32), Replay(agent.spec, 64)
-    calls, controller = spied(agent), Controller(agent)
-    replay.begin({"state": seen[0]})
-    for step in range(3):
-        chosen = controller.act(range(slots), [{"state": seen[step]}] * slots)
+    calls, controller = spied(agent), Controller(agent.policy, slots)
+    for t in range(3):
+        chosen = controller.act({"state": torch.tensor(seen[t]).expand(slots, 2)})
         assert chosen.shape == (slots, actions)
-        replay.add(chosen[0], 0.0, {"state": seen[step + 1]}, False, False)
+        replay.add(step({"state": seen[t]}, chosen[0].numpy(), 0, {"state": seen[t + 1]}, is_init=t == 0))
     learnt = replay.windows(agent.window, np.arange(3))["observation", "state"][:, 0]
     assert torch.equal(torch.stack(calls), learnt[:, None].expand(3, slots, history, 2))
 
@@ -57,22 +57,24 @@ def test_the_input_when_acting_is_the_input_when_learning(config, history, actio
 def test_a_chunk_outlives_neither_its_episode_nor_a_takeover(event):
     agent = toy_agent(ACTConfig, horizon=8, n_action_steps=8)
     agent.policy.predict = lambda seen: seen["state"][:, -1:, :1] + torch.arange(8)[:, None] / 100
-    controller = Controller(agent)
+    controller = Controller(agent.policy, 2)
     for _ in range(3):
-        controller.act([0, 1], [{"state": np.float32([0.1, 0])}] * 2)
+        controller.act({"state": torch.tensor([[0.1, 0]] * 2)})
     getattr(controller, event)(1)
-    assert controller.act([0, 1], [{"state": np.float32([0.5, 0])}] * 2)[:, 0] == pytest.approx([0.13, 0.5])
+    assert controller.act({"state": torch.tensor([[0.5, 0]] * 2)})[:, 0].tolist() == pytest.approx(
+        [0.13, 0.5]
+    )
 
 
 def test_relative_actions_follow_the_state_except_where_they_stay_absolute():
     agent = toy_agent(DiffusionConfig, actions=2, relative_to=[1, -1], widths=[8])
     batch, coordinates = toy_batch(agent, 64), agent.policy.inputs.coordinates
     agent.calibrate(lambda window: batch)
-    seen = batch.observation_at(0)
-    unit = coordinates.to_unit(batch.action, seen)
+    seen = observation_at(batch, 0)
+    unit = coordinates.to_unit(batch["action"], seen)
     torch.testing.assert_close(unit.std(0), torch.ones(16, 2))
     moved = coordinates.to_robot(unit, {"state": seen["state"] - torch.tensor([0.1, 0.3])})
-    torch.testing.assert_close(moved, batch.action - torch.tensor([0.3, 0.0]))
+    torch.testing.assert_close(moved, batch["action"] - torch.tensor([0.3, 0.0]))
 
 
 @given(st.floats(-math.pi, math.pi), st.floats(-0.3, 0.3), st.booleans())
@@ -84,7 +86,7 @@ def test_in_the_objects_frame_a_moved_turned_or_mirrored_scene_is_the_same(angle
     def place(points):
         return points @ torch.tensor([[sign * cos, sign * sin], [-sin, cos]]) + shift
 
-    seen, action = batch.observation_at(0), batch.action / 3
+    seen, action = observation_at(batch, 0), batch["action"] / 3
     other = {
         key: torch.cat([place(x[..., :2]), place(x[..., 2:4]), (sign * x[..., 4:] + angle) % math.tau], -1)
         for key, x in seen.items()
@@ -98,15 +100,15 @@ def test_a_nearer_goal_ends_the_window_at_the_action_that_reaches_it():
         DiffusionConfig, obs_types=["state", "goal.state"], goal_steps=[2, 5], horizon=8, n_action_steps=1
     )
     batch = toy_batch(agent, 200)
-    batch.observation["state"][:] = torch.tensor([0, 2, 5])[:, None, None]
-    batch.observation["goal.state"][:], batch.action[:] = 99, torch.arange(-1, 7)[:, None]
+    batch["observation", "state"][:] = torch.tensor([0, 2, 5])[:, None, None]
+    batch["observation", "goal.state"][:], batch["action"][:] = 99, torch.arange(-1, 7)[:, None]
     relabelled = agent._with_nearer_goals(batch)
-    goals = relabelled.observation["goal.state"][:, 0, 0, :1]
+    goals = relabelled["observation", "goal.state"][:, 0, 0, :1]
     assert [(goals == goal).float().mean() for goal in (2, 5, 99)] == pytest.approx(
         [0.25, 0.25, 0.5], abs=0.1
     )
-    assert torch.equal(relabelled.action[..., 0], torch.arange(-1, 7).minimum(goals - 1))
-    assert torch.equal(relabelled.valid, torch.arange(-1, 7) < goals)
+    assert torch.equal(relabelled["action"][..., 0], torch.arange(-1, 7).minimum(goals - 1))
+    assert torch.equal(relabelled["valid"], torch.arange(-1, 7) < goals)
 
 
 def test_accumulation_gives_the_whole_batchs_gradient():
@@ -114,8 +116,8 @@ def test_accumulation_gives_the_whole_batchs_gradient():
     for parts in 1, 4:
         agent = toy_agent(ACTConfig, posterior_layers=0, accumulate=parts)
         batch = toy_batch(agent)
-        batch.valid[:3, 2:] = False
-        results.append(agent.learn(batch))
+        batch["valid"][:3, 2:] = False
+        results.append(agent.update(batch))
     torch.testing.assert_close(*results)
 
 
@@ -165,10 +167,10 @@ def test_an_instructions_vector_does_not_depend_on_its_neighbours():
 
 def test_a_recording_keeps_each_episodes_instruction(tmp_path):
     env = make(*toys.ENV)
-    recorder, told = Recorder(tmp_path / "out", env.task_spec, "toy"), {}
-    for step in rollout(env, Constant(env), range(6)):
-        told[step.episode.number] = str(step.observation["instruction"])
-        recorder.add(step)
+    recorder, told = Recorder(tmp_path / "out", env.task_spec, "toy", env.texts), {}
+    for steps in (playing := rollout(env, range(6))):
+        told[playing.numbers[0]] = env.texts[steps["instruction"]]
+        recorder.add(steps)
     dataset = open_dataset(DatasetConfig(path=str(tmp_path / "out")))
     read = [dataset.spec.instructions[e.observations["instruction"][0]] for e in dataset.episodes()]
     assert read == list(told.values())

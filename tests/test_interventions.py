@@ -7,14 +7,18 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box
+from steps import begin
 from support import COUNTING, REACH, SHORT, TINY, train
+from tensordict import TensorDict
 from toys import Counting
 
 from canter import CanterError
 from canter.buffers.dataset import open_dataset
 from canter.buffers.dataset_config import DatasetConfig
 from canter.cli import main
+from canter.envs.base import Outcome
 from canter.envs.env import Env
 from canter.envs.gym import CustomConfig
 from canter.envs.hil import HilPickConfig
@@ -68,16 +72,25 @@ class Broken(Operator):
 def arm(operator):
     env = Env(CustomConfig(factory="test_interventions:Arm", max_episode_steps=100))
     operate(env, operator)
-    env.begin([0], [0])
+    env.reset()
     return env
+
+
+def outcome_of(env, action):
+    step = env.step(TensorDict({"action": torch.tensor(action)[None]}, [1]))[0]
+    reward, terminated, truncated, success = (step["next", key].item() for key in Outcome._fields[:4])
+    taken = step["action"].numpy() if step["next", "intervened"] else None
+    return step["next", "state"].double().numpy(), Outcome(
+        reward, terminated, truncated, [False, True, None][success], taken
+    )
 
 
 def executed(env):
     """What the robot did while the policy asked for 0.5, and the outcome."""
-    ((observation, outcome, _),) = env.advance([0], np.full((1, 4), 0.5, np.float32))
+    state, outcome = outcome_of(env, [0.5] * 4)
     if outcome.intervention is not None:
-        np.testing.assert_array_equal(outcome.intervention, observation["state"])
-    return observation["state"].round(2).tolist(), outcome
+        np.testing.assert_array_equal(outcome.intervention, state)
+    return state.round(2).tolist(), outcome
 
 
 @pytest.mark.parametrize(
@@ -163,7 +176,7 @@ def test_the_keyboard():
         keys("backspace")
         assert executed(env)[1] == (0.0, False, True, False, None)
         keys("return")  # too late for that episode
-        env.begin([0], [0])
+        env.reset()
         assert executed(env)[1].success is None
 
 
@@ -200,17 +213,17 @@ def test_the_gamepad():
 
 def test_the_script_picks_the_block_and_helps_only_when_needed():
     with closing(Env(HilPickConfig())) as env:
-        pick = env.slots.slots[0].simulator
+        pick = env.simulator
         operate(env, "scripted")
-        blocks = [env.begin([0], [seed])[0]["state"][-3:].tolist() for seed in (1, 2, 1)]
+        blocks = [begin(env, seed).observation["state"][0, -3:].tolist() for seed in (1, 2, 1)]
         assert blocks[0] == blocks[2] != blocks[1]
         for policy, needs_help in (
             (lambda: pick.advise()[0], False),
             (lambda: np.float32([0, 0, 0, 1]), True),
         ):
-            env.begin([0], [1])
+            begin(env, 1)
             outcomes = []
             while not outcomes or not (outcomes[-1].terminated or outcomes[-1].truncated):
-                outcomes.append(env.advance([0], policy()[None])[0].outcome)
+                outcomes.append(outcome_of(env, policy())[1])
             assert outcomes[-1].success and sum(outcome.reward for outcome in outcomes) == 1
             assert any(outcome.intervention is not None for outcome in outcomes) == needs_help

@@ -2,7 +2,6 @@
 
 import json
 import os
-import threading
 import time
 from contextlib import closing
 
@@ -13,11 +12,9 @@ from remote_support import BASE, A, Acting, B, Rig
 from support import REACH, TINY, train
 
 from canter import CanterError
-from canter.agents.base import Batch
 from canter.agents.returns import n_step_return
 from canter.cli import main
 from canter.remote import inbox as inbox_module
-from canter.remote import learner as learner_module
 from canter.remote.access import Access
 from canter.remote.link import Absent
 from canter.remote.protocol import messages
@@ -34,20 +31,28 @@ def test_the_episodes_of_two_actors_never_mix(rig):
     rig.push(A, 1, episode=1, steps=2, end="")
     rig.push(B, 1, episode=2, steps=3, end="")
     rig.push(B, 2, episode=2, start=3, steps=2)
-    assert rig.stored() == [[100, 101, 102]]
+    assert rig.stored() == [[100, 101, 102], list(range(200, 206))]  # neither waits for the other
     rig.push(A, 2, episode=1, start=2, steps=3)
     assert rig.stored() == [list(range(100, 106)), list(range(200, 206))]
     assert [row["rollout/episode_length"] for row in rig.rows] == [5, 5]
 
 
-def test_an_actor_that_has_gone_holds_nobody_up(rig, monkeypatch):
+def test_a_gap_in_an_actors_episode_starts_a_new_one(rig):
     rig.push(A, 1, episode=1, steps=2, end="")
-    assert rig.stored() == [[100, 101, 102]]
-    rig.push(B, 1, episode=2, steps=1)
-    monkeypatch.setattr(learner_module, "PATIENCE_SECONDS", 0)
-    assert rig.stored() == [[100, 101, 102], [200, 201]]
-    rig.push(A, 2, episode=1, start=2, steps=1)  # it was only frozen
-    assert rig.stored() == [[100, 101, 102], [200, 201], [102, 103]]
+    rig.push(A, 2, episode=1, start=4, steps=1)
+    assert rig.stored() == [[100, 101, 102], [104, 105]]
+
+
+def test_a_killed_learners_export_has_every_acknowledged_step(tmp_path):
+    with Acting(tmp_path):
+        train(tmp_path, *BASE, "num_episodes=3", "learner.max_lead=0")
+    with closing(Rig(tmp_path)) as rig:  # which never saves
+        rig.push(A, 1, episode=7, steps=2, end="")
+        rig.push(B, 1, episode=8, steps=4)
+        rig.push(A, 2, episode=7, start=2, steps=1, end="")
+    episodes = [rows["state"][:, 0].tolist() for rows in load_replays(tmp_path)["online"].episodes()]
+    assert [len(episode) - 1 for episode in episodes] == [5, 5, 5, 3, 4]
+    assert episodes[3] == [700, 701, 702, 703]
 
 
 def test_a_piece_sent_twice_is_acknowledged_twice_and_stored_once(rig):
@@ -61,7 +66,7 @@ def test_a_piece_sent_twice_is_acknowledged_twice_and_stored_once(rig):
 def test_a_time_limit_still_bootstraps_after_the_trip(rig, end, target):
     rig.push(A, 1, steps=1, end=end)
     rig.stored()
-    reward, discount = n_step_return(Batch.of(rig.parts.batches[0]), 0.9, rig.parts.cfg.agent.nstep)
+    reward, discount = n_step_return(rig.parts.batches[0], 0.9, rig.parts.cfg.agent.nstep)
     torch.testing.assert_close(reward + discount * 10, torch.full_like(reward, target))
 
 
@@ -97,7 +102,7 @@ def test_pieces_stay_until_both_resumable_checkpoints_have_them(rig):
     for number, (update, kept) in enumerate([(1, 1), (1, 2), (2, 1), (3, 1)], 1):
         rig.push(A, number)
         rig.stored()
-        rig.parts.progress.update = update
+        rig.experience.progress.update = update
         rig.learner.saved()
         assert len(list((rig.dir / "inbox").iterdir())) == kept
 
@@ -111,7 +116,7 @@ def test_it_waits_without_spinning(rig):
 
 def test_weights_go_out_on_a_timer(tmp_path):
     with closing(Rig(tmp_path, "learner.publish_every_seconds=1000")) as rig:
-        rig.parts.progress.update = 7
+        rig.experience.progress.update = 7
         for seconds, published in ((0, 0), (1000, 7)):
             rig.learner._published_at -= seconds
             rig.learner.collect(idle=False)
@@ -196,11 +201,11 @@ def test_actors_need_an_agent_that_collects(tmp_path):
         train(tmp_path, "env=none", f"dataset.path={tmp_path}", "offline_steps=1", "learner.listen=0")
 
 
-@pytest.mark.parametrize(("hz", "cores", "yields"), [(10, 1, True), (10, 2, False), ("null", 1, False)])
-def test_a_learner_on_every_core_gives_way_to_an_actor_with_a_rate(tmp_path, monkeypatch, hz, cores, yields):
+@pytest.mark.parametrize(("hz", "cores", "left"), [(10, 2, [1]), (10, 3, []), ("null", 2, [])])
+def test_a_learner_on_every_core_leaves_one_to_an_actor_with_a_rate(tmp_path, monkeypatch, hz, cores, left):
     asked = []
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
-    monkeypatch.setattr(os, "setpriority", lambda kind, thread, value: asked.append((thread, value)))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(torch, "set_num_threads", asked.append)
     Rig(tmp_path, f"learner.actor_hz={hz}").close()
-    own = [value for thread, value in asked if thread == threading.get_native_id()]
-    assert own == ([max(os.nice(0), 10), os.nice(0)] if yields else [])
+    assert asked == left

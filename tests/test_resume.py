@@ -116,7 +116,7 @@ def test_an_action_that_was_decided_early_survives_a_stop(tmp_path, monkeypatch)
     assert_same_weights(tmp_path / "parts", whole.dir)
     assert state(whole.dir)["progress"] == state(in_turn.dir)["progress"]
     # The two orders first differ in the action that follows the first update.
-    early, late = (load_replays(run.dir)["online"].rows(42, 44)["action"] for run in (whole, in_turn))
+    early, late = (load_replays(run.dir)["online"].rows(43, 45)["action"] for run in (whole, in_turn))
     assert early[0] == late[0] and early[1] != late[1]
 
 

@@ -37,5 +37,5 @@ def test_the_action_error_is_in_the_robots_units_and_ignores_padding(tmp_path):
     agent.policy.forward = off_by_two
     assert scores(agent, dataset.valid, 100, 0)["valid/action_error"] == pytest.approx(2)
     episode = next(dataset.episodes("valid"))
-    true, predicted = (line.get_ydata() for line in plot_actions(agent, episode).axes[0].lines)
+    true, predicted = (line.get_ydata() for line in plot_actions(agent.policy, episode).axes[0].lines)
     assert true.tolist() == episode.action[:, 0].tolist() == (predicted - 2).tolist()

@@ -5,6 +5,7 @@ import psutil
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from steps import step
 
 from canter.buffers.mix import Mix
 from canter.buffers.replay import Replay
@@ -21,9 +22,8 @@ def steps_of(lengths, base=0):
         for t in range(length):
 
             def add(replay, value=100 * episode + t, t=t, last=t == length - 1):
-                if t == 0:
-                    replay.begin({"state": [value]})
-                replay.add([value], value, {"state": [value + 1]}, terminated=last)
+                obs, next_obs = {"state": [float(value)]}, {"state": [value + 1.0]}
+                replay.add(step(obs, [value], value, next_obs, t == 0, terminated=last))
 
             yield add
 
@@ -41,9 +41,9 @@ def sample(buffer, window, size=1000, update=0, rows=slice(None)):
 
 def test_the_next_observation_is_never_from_the_next_episode():
     batch = sample(filled([3, 3, 3]), Window(("state",), observe_at=(0, 1)))
-    now, later = batch["observation", "state"].flatten(1).T
-    assert (later - now == 1).all()
-    assert set(now.tolist()) == {0, 1, 2, 100, 101, 102, 200, 201, 202}
+    obs, next_obs = batch["observation", "state"].flatten(1).T
+    assert (next_obs - obs == 1).all()
+    assert set(obs.tolist()) == {0, 1, 2, 100, 101, 102, 200, 201, 202}
 
 
 def test_a_full_buffer_draws_every_window_that_is_left_and_no_other():
@@ -97,5 +97,5 @@ def test_an_empty_buffer_leaves_its_share_to_the_others():
 def test_memory_follows_what_is_stored():
     before = psutil.Process().memory_info().rss
     replay = Replay(Spec({"state": Feature((100,))}, [-1.0], [1.0]), 10_000_000, expected_rows=10_000_000)
-    replay.begin({"state": np.ones(100)})
+    replay.add(step({"state": np.ones(100)}, [0], 0, {"state": np.ones(100)}, True))
     assert psutil.Process().memory_info().rss - before < 50e6  # of 4 GB

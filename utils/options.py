@@ -5,9 +5,11 @@ import dataclasses
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from canter.utils.errors import CanterError, unknown
+
+C = TypeVar("C")
 
 _BOUNDS = {
     "ge": (operator.ge, "at least"),
@@ -15,6 +17,36 @@ _BOUNDS = {
     "le": (operator.le, "at most"),
     "lt": (operator.lt, "below"),
 }
+
+
+class Config:
+    """The base of config dataclasses. Once resolved they are frozen, so that every part reads the same."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_frozen" in vars(self):
+            raise CanterError(
+                f"{type(self).__name__}.{name} cannot be set: a run's config is frozen. Keep what changes in an "
+                "attribute of the agent or the simulator."
+            )
+        super().__setattr__(name, value)
+
+
+def frozen(config: C) -> C:
+    """A copy that cannot be changed, down to its nested configs."""
+    config = copy.deepcopy(config)
+    for _, owner, _ in walk(config):
+        vars(owner)["_frozen"] = True
+    vars(config)["_frozen"] = True
+    return config
+
+
+def thawed(config: C) -> C:
+    """A copy that can be changed."""
+    config = copy.deepcopy(config)
+    for _, owner, _ in walk(config):
+        vars(owner).pop("_frozen", None)
+    vars(config).pop("_frozen", None)
+    return config
 
 
 def option(

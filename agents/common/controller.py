@@ -1,17 +1,17 @@
 """Per-environment acting state: observation history, queued actions and temporal ensembling."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from canter.agents.base import Agent
+from canter.agents.base import Observation, Policy
+from canter.agents.common.graphs import Graphs
 from canter.agents.networks.pretrained import Instructions
-from canter.utils.devices import fetch
+from canter.utils.devices import device_of
 from canter.utils.spec import GOAL
-
-Observation = Mapping[str, np.ndarray]
 
 
 def _is_task(key: str) -> bool:
@@ -20,80 +20,123 @@ def _is_task(key: str) -> bool:
 
 
 class Controller:
-    """Plays an agent's policy in any number of slots. Training and evaluation each have their own."""
+    """Plays a policy in `count` environments, with one call for all. Training and evaluation each have their own.
+
+    Observations are {key: [count, *shape]} on any device. An `instruction` is an index into `texts`, a list that
+    its owner may extend, or else into the instructions that the policy was trained on.
+    """
 
     def __init__(
-        self, agent: Agent, explore: bool = False, compile: bool = False, cuda_graphs: bool = False
+        self,
+        policy: Policy,
+        count: int = 1,
+        texts: Sequence[str] | None = None,
+        explore: bool = False,
+        graphs: Graphs | None = None,
     ) -> None:
-        self.policy, self.window, self.device = agent.policy, agent.window, agent.device
-        self.explore = explore
-        self._forward = self.policy.accelerated(compile, cuda_graphs)
-        self._task_keys = [key for key in self.window.keys if _is_task(key)]
-        self._history: dict[int, deque[Observation]] = {}
-        # For each slot, what is left of the chunks that were predicted for it, oldest first.
-        self._plans: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+        self.policy, self.count, self.texts, self.explore = policy, count, texts, explore
+        self.graphs, self.device = graphs or Graphs(policy), device_of(policy)
+        self.updates = 0  # behind the policy's weights, which matters on a real robot
+        self._history: dict[str, Tensor] = {}  # [count, n_obs_steps, *shape]
+        self._is_new = np.ones(count, bool)  # whether the next observation is an episode's first
+        self._plan: Tensor | None = None  # [count, steps, action_dim], from the next action on
+        self._age = np.zeros(
+            count, np.int64
+        )  # actions taken from it since it was made; 0 means there is none
 
-    def reset(self, slot: int) -> None:
-        self._history.pop(slot, None)
-        self.replan(slot)
+    def reset(self, which: Any = slice(None)) -> None:
+        """A new episode starts in these environments."""
+        self._is_new[which] = True
+        self.replan(which)
 
-    def replan(self, slot: int) -> None:
-        self._plans.pop(slot, None)
+    def replan(self, which: Any = slice(None)) -> None:
+        """Someone else acted in these environments, so their queued actions are void."""
+        self._age[which] = 0
 
-    def remember(self, slots: Sequence[int], observations: Sequence[Observation]) -> None:
-        """Take note of observations; `act` does this itself. An episode's first fills the whole history."""
-        for slot, observation in zip(slots, observations, strict=True):
-            if slot in self._history:
-                before = self._history[slot][-1]
-                if any(
-                    not np.array_equal(before.get(key, ()), observation.get(key, ()))
-                    for key in self._task_keys
-                ):
-                    self.replan(slot)
-                self._history[slot].append(observation)
-            else:
-                self._history[slot] = deque([observation] * self.window.history, self.window.history)
-
-    def act(self, slots: Sequence[int], observations: Sequence[Observation]) -> np.ndarray:
-        """One action per slot, as [slots, action_dim]."""
-        return self.decide(slots, observations)()
-
-    def decide(self, slots: Sequence[int], observations: Sequence[Observation]) -> Callable[[], np.ndarray]:
-        """`act`, without waiting for a GPU until the result is called."""
-        self.remember(slots, observations)
-        asking = [slot for slot in slots if self.policy.ensemble_decay is not None or not self._plans[slot]]
-        chunks = fetch(self._predict(asking)) if asking else tuple
-
-        def actions() -> np.ndarray:
-            for slot, chunk in zip(asking, chunks(), strict=True):
-                self._plans[slot].append(chunk)
-            return np.array([self._next_action(slot) for slot in slots])
-
-        return actions
-
-    def _predict(self, slots: Sequence[int]) -> torch.Tensor:
-        observation = {}
-        for key in self.window.keys:
-            if key not in self._history[slots[0]][-1]:  # the policy has a default
+    def remember(self, observation: Observation) -> None:
+        """Add to the history; `act` does this itself. An episode's first observation fills all of it."""
+        steps, history = self.policy.n_obs_steps, {}
+        for key in self.policy.input_spec.observations:
+            newest, before = observation.get(key, None), self._history.get(key)
+            if _is_task(key) and self._plan is not None:
+                self.replan(self._has_changed(before, newest))
+            if newest is None:  # the policy has a default
                 continue
-            stacked = np.array([self._recent(slot, key) for slot in slots])
-            is_text = stacked.dtype.kind == "U"
-            observation[key] = self._encode(stacked) if is_text else torch.from_numpy(stacked)
-        with torch.inference_mode():
-            return self._forward(observation, self.explore)
+            newest = newest.to(self.device, non_blocking=True)[:, None]
+            if steps == 1:
+                history[key] = newest
+            elif before is None or _is_task(key):
+                history[key] = newest.expand(-1, steps, *newest.shape[2:])
+            else:
+                history[key] = torch.cat([before[:, 1:], newest], 1)
+                if new := np.flatnonzero(self._is_new).tolist():
+                    history[key][new] = newest[new]
+        self._history = history
+        self._is_new[:] = False
 
-    def _recent(self, slot: int, key: str) -> list[np.ndarray]:
-        history = self._history[slot]
-        return [history[-1][key]] * len(history) if _is_task(key) else [each[key] for each in history]
+    def _has_changed(self, before: Tensor | None, newest: Tensor | None) -> np.ndarray:
+        if before is None or newest is None:
+            return np.full(self.count, before is not newest)
+        return (before[:, -1] != newest.to(self.device)).reshape(self.count, -1).any(1).numpy(force=True)
 
-    def _encode(self, texts: np.ndarray) -> torch.Tensor:
+    @torch.inference_mode()
+    def act(self, observation: Observation, active: np.ndarray | None = None) -> Tensor:
+        """[count, action_dim] on the policy's device. Only the rows that are `active` mean anything."""
+        self.remember(observation)
+        decay = self.policy.ensemble_decay
+        if self._plan is None:  # so far, every chunk has had one action
+            chunk = self._predict(active)
+            if chunk.shape[1] == 1:
+                return chunk[:, 0]
+            self._plan = chunk
+        elif decay is not None:
+            # A running weighted mean: the i-th prediction of a step has the share 1 / sum(exp(decay * k), k <= i).
+            steps = self._plan.shape[1]
+            shares = np.exp(-np.logaddexp.accumulate(decay * np.arange(steps))).astype(np.float32)
+            earlier = np.minimum(self._age[:, None], np.arange(steps)[::-1])
+            share = torch.from_numpy(shares[earlier][..., None]).to(self.device)
+            self._plan = self._plan.lerp(self._predict(active), share)
+        else:
+            self._age[self._age == self._plan.shape[1]] = 0
+            asking = (self._age == 0) if active is None else (self._age == 0) & active
+            if rows := np.flatnonzero(asking).tolist():
+                self._plan = self._plan.clone()  # `state` may have handed it out
+                self._plan[rows] = self._predict(asking)[rows]
+        action, self._plan = self._plan[:, 0], self._plan.roll(-1, 1)
+        self._age += 1
+        return action
+
+    def _predict(self, asking: np.ndarray | None) -> Tensor:
+        """A chunk for every environment, which is zero for those that do not ask."""
+        observation, rows = self._history, None
+        if asking is not None and not asking.all():
+            rows = torch.from_numpy(np.flatnonzero(asking)).to(self.device)
+            observation = {key: value[rows] for key, value in observation.items()}
+        if self.texts is not None and "instruction" in observation:
+            observation = {**observation, "instruction": self._encode(observation["instruction"], self.texts)}
+        chunk = self._forward(observation)
+        return (
+            chunk
+            if rows is None
+            else chunk.new_zeros(self.count, *chunk.shape[1:]).index_copy_(0, rows, chunk)
+        )
+
+    def _forward(self, observation: Observation) -> Tensor:
+        return self.graphs.call(self.policy, observation, self.explore)
+
+    def _encode(self, indices: Tensor, texts: Sequence[str]) -> Tensor:
         instructions = next(module for module in self.policy.modules() if isinstance(module, Instructions))
-        return torch.stack([instructions.vector(str(text)) for text in texts.flat]).unflatten(0, texts.shape)
+        vectors = [instructions.vector(texts[index]) for index in indices.flatten().tolist()]
+        return torch.stack(vectors).unflatten(0, indices.shape)
 
-    def _next_action(self, slot: int) -> np.ndarray:
-        plans = self._plans[slot]
-        self._plans[slot] = [plan[1:] for plan in plans if len(plan) > 1]
-        if self.policy.ensemble_decay is None:
-            return plans[0][0]
-        weights = np.exp(-self.policy.ensemble_decay * np.arange(len(plans), dtype=np.float32))
-        return np.average([plan[0] for plan in plans], axis=0, weights=weights)
+    def tame(self, action: Tensor) -> Tensor:
+        """What to execute for a uniformly random action, after `remember`."""
+        return action
+
+    def state(self) -> dict[str, Any]:
+        """The queued actions. The history is rebuilt by showing it the episodes again."""
+        return {"plan": self._plan, "age": self._age.copy()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._plan = None if state["plan"] is None else state["plan"].to(self.device)
+        self._age = state["age"]

@@ -1,192 +1,187 @@
-"""Running an update or a policy as it is written, as one compiled graph, or as a CUDA graph.
+"""Replaying the steps marked `@pure`, compiled or as CUDA graphs, and checking that they are pure."""
 
-To compile, one call is recorded as a graph of tensor operations: forward, backward, optimisers and targets.
-Inductor, the backend of torch.compile, turns it into a library that runs with no Python in between, which
-halves the time of a small agent's update. Libraries are cached, so only the first run of a kind waits.
-"""
-
-import hashlib
-import io
 import logging
-import os
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
-from pathlib import Path
+from typing import Any
 
-import filelock
 import torch
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from canter.utils import signals
-from canter.utils.devices import has_compiler, randomness_kept
-from canter.utils.files import write_atomic
+from canter.agents.common.compiling import Step, captured, compiled
+from canter.agents.common.purity import active_graphs, is_recordable
+from canter.agents.common.tracing import Impure, Unmarked, trace
+from canter.utils.devices import device_of
+from canter.utils.errors import CanterError
 
 log = logging.getLogger(__name__)
 
-Step = Callable[[Sequence[Tensor]], dict[str, Tensor]]
-
-CPU_OPTIONS = {
-    "fallback_random": True,  # torch's own generator is the faster one for rows as short as actions
-    "cpp.vec_isa_ok": True,  # skips seconds of trial builds; a compiler that cannot do it fails the real one
-    "aot_inductor.package": True,
-    # The wrapper only calls the kernels. Optimising it would double the wait and gain nothing.
-    "aot_inductor.compile_wrapper_opt_level": "O0",
-    "aot_inductor.enable_line_tables": False,
-}
-GPU_OPTIONS = {
-    "deterministic": True,  # or timing picks the kernels
-    "triton.mix_order_reduction": False,  # it can give wrong LayerNorm gradients (pytorch/pytorch#193061)
-}
-
-_recording = ContextVar("recording", default=False)
-is_recording = _recording.get
+MAX_VARIANTS = 32
+CHECKED_CALLS = (2, 10, 100, 1000)  # and before every checkpoint
+FAR_AHEAD = 1_000_000_007
 
 
 class Graphs:
-    """Runs steps that read and change nothing but their arguments and the tensors of `owner`."""
+    """Within `call`, the marked methods of `owner` are recorded once and replayed. Elsewhere they are plain."""
 
-    def __init__(self, owner: nn.Module, name: str, compile: bool = False, cuda_graphs: bool = False) -> None:
-        self.owner, self.name, self.compile, self.cuda_graphs = owner, name, compile, cuda_graphs
-        self.device = next(iter([*owner.parameters(), *owner.buffers()])).device
-        self._steps: dict[Hashable, Step] = {}
+    def __init__(self, owner: nn.Module, compile: bool = False, cuda_graphs: bool = False) -> None:
+        self.owner, self.compile, self.cuda_graphs = owner, compile, cuda_graphs
+        self.enabled = (compile or cuda_graphs) and is_recordable(type(owner))
+        self._variants: dict[Hashable, _Variant] = {}
 
-    def run(self, eager: Step, tensors: Sequence[Tensor], *variant: Hashable) -> dict[str, Tensor]:
-        """`eager(tensors)` on the owner's device. Calls with the same `variant` and shapes replay the first."""
-        if not (self.compile or self.cuda_graphs):
-            return eager(self._moved(tensors))
-        key = (*variant, *(tensor.shape for tensor in tensors))
-        if key not in self._steps:
-            learning = torch.is_grad_enabled()
-            with torch.inference_mode(False), torch.set_grad_enabled(learning):
-                example = [
-                    t.to(self.device, copy=True, memory_format=torch.contiguous_format) for t in tensors
-                ]
-                step = self._compiled(eager, example) if self.compile else eager
-                replay = self._captured(step, example) if self.cuda_graphs else None
-                self._steps[key] = replay or (lambda tensors: step(self._moved(tensors)))
-        return self._steps[key](tensors)
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        if not self.enabled:
+            return function(*args)
+        with _active(self):
+            return function(*args)
 
-    def _moved(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensor.to(self.device, non_blocking=True) for tensor in tensors]
+    def run(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors: list[Tensor] = []
+        layout = _flatten((args, kwargs), tensors)
+        with _active(None):  # a marked method that this one calls is part of it
+            if (variant := self._variants.get((method, layout))) is None:
+                variant = self._variants[method, layout] = self._record(method, layout, tensors)
+            return method(self.owner, *args, **kwargs) if variant.replay is None else variant(tensors)
 
-    def _compiled(self, eager: Step, example: Sequence[Tensor]) -> Step:
-        if not has_compiler():
-            log.warning(f"The {self.name} cannot be compiled without a C++ compiler, so it runs as it is.")
-            return eager
+    def check(self) -> None:
+        """Raise unless every recorded step would still be recorded as it was."""
+        for variant in self._variants.values():
+            variant.check()
+
+    def _record(self, method: Callable[..., Any], layout: Hashable, tensors: list[Tensor]) -> "_Variant":
+        variant = _Variant(self.owner, method, layout, tensors)
+        if len(self._variants) == MAX_VARIANTS:
+            raise variant.error(f"has had {MAX_VARIANTS} different arguments that are not tensors or floats")
+        if obstacle := variant.examine(any(tensor.requires_grad for tensor in tensors)):
+            log.info(f"{variant.name} runs as it is written, because it {obstacle}.")
+            return variant
+        with variant.modes():
+            step: Step = variant.plain
+            if self.compile:
+                step = compiled(step, self.owner, variant.example, variant.name)
+            if self.cuda_graphs:
+                step = captured(step, self.owner, variant.example, variant.name)
+        variant.replay = step
+        return variant
+
+
+class _Variant:
+    """A marked method with one layout of arguments."""
+
+    def __init__(self, owner: nn.Module, method: Any, layout: Hashable, tensors: Sequence[Tensor]) -> None:
+        self.owner, self.method, self.layout, self.name = owner, method, layout, method.__qualname__
+        self.device, self.learns = device_of(owner), torch.is_grad_enabled()
+        with self.modes():
+            self.example = [
+                tensor.detach().to(self.device, copy=True, memory_format=torch.contiguous_format)
+                for tensor in tensors
+            ]
+        self.known = [*owner.parameters(), *owner.buffers(), *self.example]
+        self.replay: Step | None = None
+        self.operations: list[Any] = []
+        self.returned: Any = None
+        self.calls = 0
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+        assert self.replay is not None
+        self.calls += 1
+        if self.calls in CHECKED_CALLS:
+            self.check()
+        if self.device.type != "cpu":  # floats arrive on the CPU
+            tensors = [tensor.to(self.device, non_blocking=True) for tensor in tensors]
+        return _unflatten(self.returned, iter(self.replay(tensors)))
+
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.set_grad_enabled(self.learns):
+            yield
+
+    def plain(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        args, kwargs = _unflatten(self.layout, iter(tensors))
+        outputs: list[Tensor] = []
+        self.returned = _flatten(self.method(self.owner, *args, **kwargs), outputs)
+        return outputs
+
+    def examine(self, is_given_gradients: bool) -> str | None:
+        """Why it is not to be recorded, where that is no fault. An impure step raises."""
         try:
-            with signals.interruptible():
-                return _recorded(eager, self.owner, example, self.name)
-        except Exception as error:
-            log.warning(f"The {self.name} cannot be compiled here, so it runs as it is. {error!r:.500}")
-            return eager
-
-    def _captured(self, step: Step, inputs: Sequence[Tensor]) -> Step | None:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream), _undone(self.owner, self.device):
-            step(inputs)  # libraries set themselves up on first use, which cannot be captured
-            obstacle = _waits_for_the_gpu(step, inputs)
-        torch.cuda.current_stream().wait_stream(stream)
-        if obstacle:
-            log.warning(f"The {self.name} cannot be a CUDA graph, so it runs as it is: {obstacle}")
-            return None
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            results = step(inputs)
-            outputs = torch.stack([value.float() for value in results.values()])
-        names = list(results)
-
-        def replay(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-            for static, tensor in zip(inputs, tensors, strict=True):
-                static.copy_(tensor, non_blocking=True)
-            graph.replay()
-            return dict(zip(names, outputs.clone().unbind(), strict=True))
-
-        return replay
-
-
-def _waits_for_the_gpu(step: Step, inputs: Sequence[Tensor]) -> RuntimeError | None:
-    """Asked before capturing, because a capture that fails leaves the GPU's generator unusable."""
-    with warnings.catch_warnings(action="ignore"):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            step(inputs)
-        except RuntimeError as error:
-            return error
+            self.operations, outputs = self._trace()
+        except Unmarked as function:
+            return f"calls {function}, which is not marked `@pure`"
+        if is_given_gradients or any(output.requires_grad for output in outputs):
+            return "takes or returns tensors that are not detached"
+        counters = getattr(self.owner, "counters", {})
+        before = dict(counters)
+        try:  # a step that reads a counter shows it now, and not when the counter passes some threshold
+            counters.update({key: value + FAR_AHEAD for key, value in before.items() if type(value) is int})
+            self._compare()
         finally:
-            torch.cuda.set_sync_debug_mode("default")
-    return None
+            counters.update(before)
+        return None
+
+    def check(self) -> None:
+        if self.replay is not None:
+            self._compare()
+
+    def _compare(self) -> None:
+        try:
+            same = self._trace()[0] == self.operations
+        except Unmarked as function:
+            raise self.error(f"has begun to call {function}, which is not marked") from None
+        if not same:
+            raise self.error(
+                "depends on something that changes, such as a counter, an attribute or NumPy's random numbers"
+            )
+
+    def _trace(self) -> tuple[list[Any], list[Tensor]]:
+        try:
+            with self.modes():
+                operations, outputs = trace(lambda: self.plain(self.example), self.owner, self.known)
+        except Impure as reason:
+            raise self.error(str(reason)) from None
+        return [*operations, self.returned], outputs
+
+    def error(self, reason: str) -> CanterError:
+        return CanterError(
+            f"{self.name} is marked `@pure`, but it {reason}, so replaying it would be wrong. Move that into "
+            "`update` and pass the value in, remove the mark, or set compile=false cuda_graphs=false."
+        )
 
 
 @contextmanager
-def _undone(owner: nn.Module, device: torch.device) -> Iterator[None]:
-    """Updates inside leave no trace in the weights or the random state."""
-    state = [tensor.detach() for tensor in (*owner.parameters(), *owner.buffers())]
-    before = [tensor.clone() for tensor in state]
+def _active(graphs: Graphs | None) -> Iterator[None]:
+    token = active_graphs.set(graphs)
     try:
-        with randomness_kept(device):
-            yield
+        yield
     finally:
-        for tensor, value in zip(state, before, strict=True):
-            tensor.copy_(value)
+        active_graphs.reset(token)
 
 
-def _recorded(eager: Step, owner: nn.Module, example: Sequence[Tensor], name: str) -> Step:
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    state, names = [*owner.parameters(), *owner.buffers()], list[str]()
-
-    def flat(*tensors: Tensor) -> list[Tensor]:
-        # The recorder knows tensors by identity, so the owner's own use of its state reads these arguments.
-        outputs = eager(tensors[len(state) :])
-        names[:] = outputs
-        return [value.clone() for value in outputs.values()]
-
-    token = _recording.set(True)
-    try:
-        with _undone(owner, example[0].device):
-            graph = make_fx(flat)(*state, *example)
-    finally:
-        _recording.reset(token)
-    # Each argument costs time to compile and to pass, and one schedule leaves much of the state alone.
-    used = []
-    for tensor, node in zip(state, list(graph.graph.nodes), strict=False):
-        if node.users:
-            used.append(tensor.detach())
-        else:
-            graph.graph.erase_node(node)
-    for node in graph.graph.nodes:
-        node.meta.clear()
-    graph.recompile()
-    with _undone(owner, example[0].device), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        run = _build(graph, [*used, *example], name)
-    return lambda tensors: dict(zip(names, run([*used, *(t.contiguous() for t in tensors)]), strict=True))
+def _flatten(tree: Any, tensors: list[Tensor]) -> Hashable:
+    """Appends the tensors in `tree`, and returns the rest of it as (kind, contents)."""
+    if isinstance(tree, float):
+        tree = torch.tensor(tree, dtype=torch.float32)
+    if isinstance(tree, Tensor):
+        tensors.append(tree)
+        return Tensor, (tree.shape, tree.dtype)
+    if isinstance(tree, list | tuple):
+        return type(tree), tuple([_flatten(item, tensors) for item in tree])
+    if isinstance(tree, Mapping):
+        items = tuple([(key, _flatten(item, tensors)) for key, item in tree.items()])
+        return (TensorDict, (items, tree.batch_size)) if isinstance(tree, TensorDictBase) else (dict, items)
+    return None, tree
 
 
-def _build(
-    graph: torch.fx.GraphModule, inputs: list[Tensor], name: str
-) -> Callable[[list[Tensor]], list[Tensor]]:
-    from torch import _inductor as inductor
-    from torch._inductor.package import package_aoti
-
-    if inputs[0].is_cuda:
-        kernels = inductor.compile(graph, list(inputs), GPU_OPTIONS)
-        return lambda tensors: kernels(*tensors)
-
-    constants = [constant.tolist() for constant in graph.buffers()]
-    layout = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]
-    machine = (torch.__version__, sorted(torch.cpu.get_capabilities().items()), torch.get_num_threads())
-    digest = hashlib.sha256(repr((graph.code, constants, layout, machine, CPU_OPTIONS)).encode()).hexdigest()
-    library = Path(
-        os.environ.get("XDG_CACHE_HOME", "~/.cache"), "canter", "compiled", f"{digest}.pt2"
-    ).expanduser()
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(library.with_suffix(".lock")):  # of a sweep's jobs, one compiles and the rest wait
-        if not library.exists():
-            log.info(f"Compiling the {name}. This takes up to a minute, once for these settings.")
-            files = inductor.aot_compile(graph, tuple(inputs), options=CPU_OPTIONS)
-            archive = io.BytesIO()
-            package_aoti(archive, files)  # type: ignore[arg-type]
-            write_atomic(library, archive.getvalue())
-    return inductor.aoti_load_package(library, run_single_threaded=True).loader.run
+def _unflatten(layout: Any, tensors: Iterator[Tensor]) -> Any:
+    kind, contents = layout
+    if kind is Tensor:
+        return next(tensors)
+    if kind is TensorDict:
+        return TensorDict(_unflatten((dict, contents[0]), tensors), contents[1])
+    if kind is dict:
+        return {key: _unflatten(item, tensors) for key, item in contents}
+    if kind is None:
+        return contents
+    items = [_unflatten(item, tensors) for item in contents]
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)

@@ -6,16 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_RUNNING = ("mean", "variance", "running_mean", "running_var")  # of batch normalisation, canter's and torch's
+
 
 class Target(nn.Module):
-    """Called like its source, whose weights it follows by an exponential moving average."""
+    """Called like its source, whose weights and batch statistics it follows by an exponential moving average.
 
-    def __init__(self, source: nn.Module) -> None:
+    A target that only runs with `training=True` never reads its statistics, and may go without `statistics`.
+    """
+
+    def __init__(self, source: nn.Module, statistics: bool = True) -> None:
         super().__init__()
         self.copy: Any = copy.deepcopy(source).requires_grad_(False)
         # Plain lists, so that the source's weights are not saved a second time.
-        self._own: list[Tensor] = list(self.copy.parameters())
-        self._source: list[Tensor] = list(source.parameters())
+        self._own, self._source = (_followed(network, statistics) for network in (self.copy, source))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.copy(*args, **kwargs)
@@ -24,3 +28,8 @@ class Target(nn.Module):
     def soft_update(self, tau: float) -> None:
         if self._own:
             torch._foreach_lerp_(self._own, self._source, tau)
+
+
+def _followed(network: nn.Module, statistics: bool) -> list[Tensor]:
+    running = [buffer for name, buffer in network.named_buffers() if name.rpartition(".")[2] in _RUNNING]
+    return [*network.parameters(), *(running if statistics else [])]

@@ -11,14 +11,15 @@ from torch.nn import functional as F
 from canter.agents.networks.noise import per_row
 from canter.agents.networks.pretrained import Pretrained, hub
 from canter.utils.errors import CanterError
-from canter.utils.options import option
+from canter.utils.options import Config, option
+from canter.utils.spec import Spec
 
 SMALL = "small"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass
-class VisionConfig:
+class VisionConfig(Config):
     trunk: str = option(SMALL, "`small`, or a Hugging Face model or its folder, such as microsoft/resnet-18.")
     widths: list[int] = option(
         [32, 64, 64], "The small trunk's channels. Each increase halves the resolution.", ge=1
@@ -41,6 +42,18 @@ class VisionConfig:
             raise CanterError("agent.vision.frozen=true would keep random weights. Set agent.vision.trunk.")
         if not self.widths:
             raise CanterError("agent.vision.widths needs at least one width.")
+
+    def adopt(self, spec: Spec) -> None:
+        if self.trunk != SMALL and any(feature.is_image for feature in spec.observations.values()):
+            self.architecture = self.model_config()
+
+    def model_config(self) -> str:
+        """The architecture of a hub's model. A run stores it, so that loading the run needs no hub."""
+        if self.architecture is not None:
+            return self.architecture
+        with hub("agent.vision.trunk", self.trunk) as transformers:
+            published = transformers.AutoConfig.from_pretrained(self.trunk).to_dict()
+        return json.dumps({k: v for k, v in published.items() if "label" not in k})
 
 
 def random_crop(images: Tensor, height: int, width: int, shift: int = 0) -> Tensor:
@@ -104,10 +117,7 @@ class HubTrunk(Pretrained):
         super().__init__()
         self.cfg = cfg
         with hub("agent.vision.trunk", cfg.trunk) as transformers:
-            if cfg.architecture is None:
-                published = transformers.AutoConfig.from_pretrained(cfg.trunk).to_dict()
-                cfg.architecture = json.dumps({k: v for k, v in published.items() if "label" not in k})
-            config = transformers.AutoConfig.for_model(**json.loads(cfg.architecture))
+            config = transformers.AutoConfig.for_model(**json.loads(cfg.model_config()))
         self.model = transformers.AutoModel.from_config(config, dtype=torch.float32)
         if self.model.main_input_name != "pixel_values":
             raise CanterError(f"agent.vision.trunk={cfg.trunk} is not an image model.")

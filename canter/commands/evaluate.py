@@ -43,7 +43,7 @@ def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
     number = run.checkpoint(options.checkpoint).name
 
     from canter.cfgs.compose import parse_settings
-    from canter.deploy.loading import load_agent
+    from canter.deploy.loading import load_trained
     from canter.evaluation.scoring import score
     from canter.runs.resume import saved_config
 
@@ -56,8 +56,9 @@ def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
     cfg.env.check()
     if cfg.env.simulator == "none":
         raise CanterError(f"{run.dir} was trained with env=none, so it has no environment to be scored in.")
-    agent = load_agent(run, number, options.device)
+    # The config has passed the check of whose code it names.
+    policy = load_trained(run, number, options.device, trust=True).policy
     seeds = range(options.seed, options.seed + options.episodes)
     update = int(number) if number.isdecimal() else 0
-    scores = score(cfg, agent, seeds, options.record, options.video, update)
+    scores = score(cfg, policy, seeds, options.record, options.video, update)
     return {**scores, "checkpoint": number, "episodes": options.episodes, "seed": options.seed}

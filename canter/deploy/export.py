@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from canter.agents.base import Agent
-from canter.deploy.loading import DESCRIPTION, load_agent, optional_keys
+from canter.agents.base import Policy
+from canter.deploy.loading import DESCRIPTION, load_trained
 from canter.runs.checkpoints import POLICY
 from canter.runs.run import FORMAT_VERSION, Run
 from canter.runs.weights import tensor_bytes
@@ -18,27 +18,27 @@ from canter.utils.files import write_atomic, write_json
 PROGRAM = "policy.pt2"
 
 
-def export(run: Run, out: Path, checkpoint: str | int = "best") -> Path:
+def export(run: Run, out: Path, checkpoint: str | int = "best", trust: bool = False) -> Path:
     """`out` appears whole, or not at all."""
     out = out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise CanterError(f"{out} exists and is not an empty folder. Choose another.")
-    agent = load_agent(run, checkpoint, "cpu")
+    policy, cfg, spec = load_trained(run, checkpoint, "cpu", trust)
     description = {
         "format_version": FORMAT_VERSION,
         "checkpoint": run.checkpoint(checkpoint).name,
-        "inputs": [key for key in agent.spec.observations if key not in optional_keys(agent)],
-        "history": agent.window.history,
-        "ensemble_decay": agent.policy.ensemble_decay,
-        "spec": dataclasses.asdict(agent.spec),
-        "agent": dataclasses.asdict(agent.cfg),
+        "inputs": [key for key in policy.input_spec.observations if key not in policy.optional],
+        "history": policy.n_obs_steps,
+        "ensemble_decay": policy.ensemble_decay,
+        "spec": dataclasses.asdict(spec),
+        "agent": dataclasses.asdict(cfg),
     }
     staging = out.with_name(f".{out.name}.{os.getpid()}.partial")
     try:
         staging.mkdir(parents=True)
         write_json(staging / DESCRIPTION, description)
-        write_atomic(staging / POLICY, tensor_bytes(agent.policy.state_dict()))
-        torch.export.save(_program(agent), staging / PROGRAM)
+        write_atomic(staging / POLICY, tensor_bytes(policy.state_dict()))
+        torch.export.save(_program(policy), staging / PROGRAM)
         staging.rename(out)
     except OSError as error:
         raise CanterError(f"Cannot write {out}: {error}") from None
@@ -47,14 +47,14 @@ def export(run: Run, out: Path, checkpoint: str | int = "best") -> Path:
     return out
 
 
-def _program(agent: Agent) -> torch.export.ExportedProgram:
+def _program(policy: Policy) -> torch.export.ExportedProgram:
     """Takes {key: [batch, history, *shape]} for any batch size, as `Policy.forward` does."""
     example = {
-        key: torch.zeros(2, agent.window.history, *feature.shape, dtype=getattr(torch, feature.dtype))
-        for key, feature in agent.spec.observations.items()
-        if key not in optional_keys(agent)
+        key: torch.zeros(2, policy.n_obs_steps, *feature.shape, dtype=getattr(torch, feature.dtype))
+        for key, feature in policy.input_spec.observations.items()
+        if key not in policy.optional
     }
-    policy = agent.policy.requires_grad_(False)
+    policy.requires_grad_(False)
     for weight in policy.parameters():  # the archive takes any other layout for a shared tensor
         weight.data = weight.data.contiguous()
     batch = {key: {0: torch.export.Dim.DYNAMIC} for key in example}

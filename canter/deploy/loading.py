@@ -1,40 +1,43 @@
-"""A trained policy for use outside training."""
+"""Loading a trained policy from a run or an export, without its agent."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from canter.agents.base import Agent
-from canter.agents.common.controller import Controller
-from canter.agents.imitation import ChunkPolicy
+from canter.agents.base import Policy
+from canter.agents.common.building import build_policy
+from canter.agents.config import AgentConfig
 from canter.cfgs.registry import AGENTS
 from canter.cfgs.resolve import from_dict
-from canter.envs.base import gather
+from canter.deploy.policy import DeployedPolicy
 from canter.runs.checkpoints import POLICY
 from canter.runs.resume import saved_config
 from canter.runs.run import Run, check_version
 from canter.runs.weights import load_tensors, load_weights
-from canter.training.parts import build_agent
 from canter.utils.devices import pick_device, randomness_kept
 from canter.utils.errors import CanterError
 from canter.utils.files import read_json
-from canter.utils.spec import Feature, Spec
+from canter.utils.options import frozen
+from canter.utils.spec import Spec
 
 DESCRIPTION = "policy.json"  # of an exported folder
 
 
-def load_agent(run: Run, checkpoint: str | int, device: str) -> Agent:
-    """The run's agent with its acting state loaded; the rest of it is untrained."""
+class Trained(NamedTuple):
+    policy: Policy
+    cfg: AgentConfig
+    spec: Spec  # the agent's, of which the policy may see a part
+
+
+def load_trained(run: Run, checkpoint: str | int, device: str, trust: bool = False) -> Trained:
     settings = run.config["agent"]
     if settings.get("kind") not in AGENTS:
         saved_config(run)  # imports the run's plugins, which may need its simulator
     return _load(settings, run.spec, run.checkpoint(checkpoint), device)
 
 
-def _load_exported(folder: Path, device: str) -> Agent:
+def _load_exported(folder: Path, device: str) -> Trained:
     path = folder / DESCRIPTION
     try:
         description = read_json(path)
@@ -49,78 +52,31 @@ def _load_exported(folder: Path, device: str) -> Agent:
     return _load(settings, spec, folder, device)
 
 
-def _load(settings: dict[str, Any], spec: Spec, folder: Path, device: str) -> Agent:
-    cfg = from_dict({"agent": settings, "env": {"simulator": "none"}}).agent
-    cfg.device = pick_device(device)
+def _load(settings: dict[str, Any], spec: Spec, folder: Path, device: str) -> Trained:
+    cfg = frozen(
+        from_dict({"agent": {**settings, "device": pick_device(device)}, "env": {"simulator": "none"}}).agent
+    )
     with randomness_kept(torch.device(cfg.device)):
-        agent = build_agent(cfg, spec)
-    load_weights(agent.policy, load_tensors(folder / POLICY), folder)
-    return agent
-
-
-def optional_keys(agent: Agent) -> tuple[str, ...]:
-    """The observations for which the policy has a default."""
-    return agent.policy.optional if isinstance(agent.policy, ChunkPolicy) else ()
-
-
-class DeployedPolicy:
-    """Maps one raw observation to one action, both NumPy and in the robot's own units."""
-
-    def __init__(self, agent: Agent, compile: bool = False) -> None:
-        self.spec = agent.spec
-        self._controller = Controller(agent, compile=compile)
-        self._optional = optional_keys(agent)
-
-    def reset(self) -> None:
-        """Call at the start of each episode, to forget the history and any queued actions."""
-        self._controller.reset(0)
-
-    def __call__(self, observation: Any, instruction: str | None = None) -> np.ndarray:
-        """`observation` has the keys of `spec.observations`, or is what the environment itself returns."""
-        features = self.spec.observations
-        if not (
-            isinstance(observation, Mapping)
-            and set(features) - {"instruction", *self._optional} <= set(observation)
-        ):
-            observation = gather(observation)
-        if instruction is not None:
-            if "instruction" not in features:
-                raise CanterError("This policy was trained without instructions, so it cannot follow one.")
-            observation = {**observation, "instruction": instruction}
-        keys = [key for key in features if key in observation or key not in self._optional]
-        checked = {key: _checked(observation, key, features[key]) for key in keys}
-        return self._controller.act([0], [checked])[0]
-
-    act = __call__
-
-
-def _checked(observation: Mapping[str, Any], key: str, feature: Feature) -> np.ndarray:
-    """A copy, because a robot's driver may write its next reading into the same array."""
-    if key not in observation or np.shape(observation[key]) != feature.shape:
-        given = {name: list(np.shape(value)) for name, value in observation.items()}
-        raise CanterError(f"The policy needs the observation {key} {list(feature.shape)}, but got {given}.")
-    value = np.array(observation[key])
-    if key == "instruction":
-        if value.dtype.kind != "U":
-            raise CanterError("The instruction must be text.")
-        return value
-    if feature.is_image and value.dtype != np.uint8:
-        raise CanterError(f"The observation {key} must be uint8, from 0 to 255.")
-    if value.dtype.kind not in "fiub" or not np.isfinite(value := value.astype(feature.dtype)).all():
-        raise CanterError(f"The observation {key} is not finite.")
-    return value
+        policy = build_policy(cfg, spec)
+    load_weights(policy, load_tensors(folder / POLICY), folder)
+    return Trained(policy, cfg, spec)
 
 
 def load_policy(
-    run: str | Path | Run, checkpoint: str | int = "best", device: str = "cpu", compile: bool = False
+    run: str | Path | Run,
+    checkpoint: str | int = "best",
+    device: str = "cpu",
+    compile: bool = False,
+    trust: bool = False,
 ) -> DeployedPolicy:
     """From a run folder or an exported one. It needs no dataset, no simulator and no network.
 
     With `compile`, the first call takes up to a minute on a new machine, and the later ones are faster.
+    `trust` lets a run from someone else import the plugins that its agent needs.
     """
     folder = run.dir if isinstance(run, Run) else Path(run).expanduser()
     if not (folder / DESCRIPTION).is_file():
-        return DeployedPolicy(load_agent(Run(folder), checkpoint, device), compile)
+        return DeployedPolicy(load_trained(Run(folder), checkpoint, device, trust).policy, compile)
     if checkpoint != "best":
         raise CanterError(f"{folder} is an exported policy, which has only one checkpoint.")
-    return DeployedPolicy(_load_exported(folder, device), compile)
+    return DeployedPolicy(_load_exported(folder, device).policy, compile)

@@ -3,20 +3,20 @@
 import io
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import torch
 from matplotlib.figure import Figure
+from tensordict import TensorDict
 
-from canter.agents.base import Agent, Batch
+from canter.agents.base import Agent, Policy, observation_at
 from canter.agents.common.controller import Controller
-from canter.agents.imitation import Imitator
 from canter.agents.networks.noise import alone
+from canter.buffers.aligned import AlignedDataset
 from canter.buffers.episode import Episode
 from canter.buffers.windows import Buffer, Draw
-from canter.logs.logger import Logger
-from canter.training.parts import Parts
+from canter.cfgs.train import TrainConfig
 from canter.utils.files import write_atomic
 from canter.utils.spec import GOAL
 
@@ -24,50 +24,54 @@ ROWS = 64  # windows that are scored at a time
 PLOTTED_STEPS, PLOTTED_ACTIONS, PICTURED_ROWS = 300, 16, 6
 
 
-def validate(parts: Parts, logger: Logger) -> dict[str, float]:
-    """Call without gradients, and with a random state of its own."""
-    cfg, agent, dataset, update = parts.cfg, parts.agent, parts.dataset, parts.progress.update
-    assert isinstance(agent, Imitator) and dataset is not None
+def validate(
+    cfg: TrainConfig,
+    agent: Agent,
+    dataset: AlignedDataset,
+    batch: TensorDict,
+    update: int,
+    on_figure: Callable[[str, Path], None],
+) -> dict[str, float]:
+    """Call without gradients, and with a random state of its own. `batch` is a training batch."""
     folder = Path(str(cfg.run_dir), "figures")
     with alone():
-        if not (folder / "batch.png").exists():
-            batch = Batch.of(parts.batches[update].to(agent.device))
-            logger.media("train/batch", _save(picture_batch(agent, batch), folder / "batch.png"))
+        if not (folder / "batch.png").exists() and (panels := agent.preview(batch[:PICTURED_ROWS])):
+            figure = picture_batch(panels, batch[:PICTURED_ROWS], agent.spec.instructions)
+            on_figure("train/batch", _save(figure, folder / "batch.png"))
         if dataset.valid is None:
             return {}
-        figure = plot_actions(agent, next(dataset.episodes("valid")))
-        logger.media("valid/actions", _save(figure, folder / f"actions-{update:09d}.png"))
-        for old in sorted(folder.glob("actions-*.png"))[: -cfg.keep_videos]:
+        figure = plot_actions(agent.policy, next(dataset.episodes("valid")))
+        on_figure("valid/actions", _save(figure, folder / f"actions-{update:09d}.png"))
+        for old in sorted(folder.glob(f"actions-{'[0-9]' * 9}.png"))[: -cfg.keep_videos]:
             old.unlink()
         torch.manual_seed(cfg.eval_seed)  # the same noise at every evaluation
         return scores(agent, dataset.valid, cfg.valid_samples, cfg.eval_seed)
 
 
-def scores(agent: Imitator, buffer: Buffer, samples: int, seed: int) -> dict[str, float]:
+def scores(agent: Agent, buffer: Buffer, samples: int, seed: int) -> dict[str, float]:
     """The losses, and the mean absolute error of the actions that would be executed, in the robot's units."""
     totals, error, count = defaultdict[str, float](float), 0.0, 0
     size = min(ROWS, agent.cfg.batch_size)
     for start in range(0, samples, size):
-        draw = Draw((seed,), 0, samples, slice(start, start + size))
-        batch = Batch.of(buffer.sample(agent.window, draw).to(agent.device))
-        for name, value in agent.losses(
-            agent.policy, batch, batch.valid.float().mean(), augment=False
-        ).items():
-            totals[f"valid/{name}"] += value.item() * len(batch.valid) / samples
-        predicted, now = agent.policy(batch.observation_at(0)), agent.window.steps.index(0)
+        batch = buffer.sample(agent.window, Draw((seed,), 0, samples, slice(start, start + size))).to(
+            agent.device
+        )
+        for name, value in agent.validation_losses(batch).items():
+            totals[f"valid/{name}"] += float(value) * len(batch) / samples
+        predicted, now = agent.policy(observation_at(batch, 0)), agent.window.steps.index(0)
         steps = slice(now, now + predicted.shape[1])
-        errors = (predicted - batch.action[:, steps])[batch.valid[:, steps]].abs()
+        errors = (predicted - batch["action"][:, steps])[batch["valid"][:, steps]].abs()
         error, count = error + errors.sum().item(), count + errors.numel()
     return {**totals, "valid/action_error": error / count}
 
 
-def plot_actions(agent: Agent, episode: Episode) -> Figure:
+def plot_actions(policy: Policy, episode: Episode) -> Figure:
     """The policy acts as it would on the robot, but is shown the demonstration's observations."""
-    seen, true, controller = episode.observations, episode.action[:PLOTTED_STEPS], Controller(agent)
-    goal = {GOAL + key: values[-1] for key, values in seen.items()}
-    predicted = np.concatenate(
-        [controller.act([0], [{key: seen[key][t] for key in seen} | goal]) for t in range(len(true))]
-    )
+    true, controller = episode.action[:PLOTTED_STEPS], Controller(policy)
+    seen = {key: torch.tensor(values[: len(true)]) for key, values in episode.observations.items()}
+    goal = {GOAL + key: torch.tensor(values[-1:]) for key, values in episode.observations.items()}
+    steps = ({key: values[t : t + 1] for key, values in seen.items()} | goal for t in range(len(true)))
+    predicted = torch.cat([controller.act(observation) for observation in steps]).numpy(force=True)
     count = min(true.shape[1], PLOTTED_ACTIONS)
     columns = math.ceil(count / 4)
     rows = math.ceil(count / columns)
@@ -83,17 +87,9 @@ def plot_actions(agent: Agent, episode: Episode) -> Figure:
     return figure
 
 
-def picture_batch(agent: Imitator, batch: Batch) -> Figure:
-    """Some training windows as the network gets them: augmented images, and normalised vectors and actions."""
-    inputs = agent.policy.inputs
-    observation = {key: value[:PICTURED_ROWS] for key, value in batch.observation_at(0).items()}
-    panels = {
-        key: torch.cat(inputs.trunk(key).view(observation[key][:, -1], True).unbind(), 1).byte()
-        for key in inputs.map_shapes
-    }
-    numbers = inputs.coordinates.vectors(observation)
-    numbers["action chunk"] = inputs.coordinates.to_unit(batch.action[:PICTURED_ROWS], observation)
-    panels |= {f"{key}, normalised": value.flatten(1) for key, value in numbers.items()}
+def picture_batch(panels: dict[str, torch.Tensor], batch: TensorDict, instructions: list[str]) -> Figure:
+    """Some training windows as the network gets them."""
+    observation = observation_at(batch, 0)
     figure = Figure((10, 1.9 * len(panels)), layout="constrained")
     for index, (title, panel) in enumerate(panels.items()):
         axes = figure.add_subplot(len(panels), 1, index + 1, title=title, xticks=[], yticks=[])
@@ -105,7 +101,7 @@ def picture_batch(agent: Imitator, batch: Batch) -> Figure:
                 axes.imshow(panel.numpy(force=True), cmap="RdBu_r", vmin=-3, vmax=3, aspect="auto"), aspect=8
             )
     if "instruction" in observation:
-        texts = [agent.spec.instructions[index][:40] for index in observation["instruction"][:, -1]]
+        texts = [instructions[index][:40] for index in observation["instruction"][:, -1]]
         figure.supxlabel(" | ".join(texts).replace("$", r"\$"), fontsize="small", wrap=True)
     return figure
 

@@ -1,7 +1,10 @@
-"""Means of update metrics, read from the device once per row and not once per update."""
+"""Means of update metrics, read from a GPU once per row and not once per update."""
 
+import json
 import math
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,27 +17,55 @@ class Averages:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.totals: dict[str, list[float]] = {}  # name: [sum, count]; a checkpoint holds these
-        self._pending: defaultdict[str, list[Tensor]] = defaultdict(list)
+        self._pending: defaultdict[str, list[Any]] = defaultdict(list)
 
-    def add(self, metrics: dict[str, Tensor]) -> None:
-        for name, value in metrics.items():
-            self._pending[name].append(value)
+    def add(self, metrics: Mapping[str, Any] | None) -> None:
+        for name, value in () if metrics is None else metrics.items():
+            try:
+                self._pending[name].append(_number(value))
+            except (RuntimeError, TypeError, ValueError):
+                raise CanterError(f"The agent's metric {name!r} is {value!r:.60}, not one number.") from None
 
     def fetch(self, update: int) -> None:
-        """Fetch what is pending, and stop the run if any of it is not finite."""
-        for name, values in self._pending.items():
-            total = self.ranks.mean(torch.stack(values).cpu().double().sum()).item()
-            if not math.isfinite(total):
-                raise CanterError(
-                    f"train/{name} became {total} by update {update}, so training has diverged. The last good "
-                    "checkpoint is kept. Try a lower learning rate, or precision=fp32."
-                )
-            before, count = self.totals.get(name, (0.0, 0))
-            self.totals[name] = [before + total, count + len(values)]
+        """Read what is pending, and stop the run if any of it is not finite."""
+        sums = {name: [_sum(values), len(values)] for name, values in self._pending.items()}
         self._pending.clear()
+        for part in self._of_all_ranks(sums):  # a branch may leave a metric out on some ranks
+            for name, (total, count) in part.items():
+                if not math.isfinite(total):
+                    raise CanterError(
+                        f"train/{name} became {total} by update {update}, so training has diverged. The last good "
+                        "checkpoint is kept. Try a lower learning rate, or precision=fp32."
+                    )
+                before = self.totals.get(name, (0.0, 0))
+                self.totals[name] = [before[0] + total, before[1] + count]
+
+    def _of_all_ranks(self, sums: dict[str, Any]) -> list[dict[str, Any]]:
+        if self.ranks.count == 1:
+            return [sums]
+        text = json.dumps(sums).encode()
+        (size,) = self.ranks.highest(len(text))
+        slots = [
+            text.ljust(size) if rank == self.ranks.rank else bytes(size) for rank in range(self.ranks.count)
+        ]
+        joined = bytes(self.ranks.highest(*b"".join(slots)))
+        return [json.loads(joined[start : start + size]) for start in range(0, len(joined), size)]
 
     def take(self, update: int) -> dict[str, float]:
         """The means since the last call."""
         self.fetch(update)
         totals, self.totals = self.totals, {}
         return {f"train/{name}": total / count for name, (total, count) in totals.items()}
+
+
+def _number(value: Any) -> float | Tensor:
+    """On a GPU, a copy that stays there: the agent may write into its own tensor before that is read."""
+    if not isinstance(value, Tensor):
+        return float(value)
+    return value.item() if value.is_cpu else value.detach().reshape(()).to(torch.float32, copy=True)
+
+
+def _sum(values: list[Any]) -> float:
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    numbers = [value for value in values if not isinstance(value, Tensor)]
+    return sum(numbers + (torch.stack(tensors).tolist() if tensors else []))

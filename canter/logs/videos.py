@@ -4,9 +4,10 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from tensordict import TensorDict
+
 from canter.envs.env import Env
 from canter.envs.rendering import CannotRender
-from canter.envs.rollout import Step
 from canter.utils.video import VideoFile
 
 log = logging.getLogger(__name__)
@@ -22,13 +23,13 @@ class VideoRecorder:
         self._broken = False
 
     def start(self, kind: str, update: int, env: Env) -> None:
-        """Film the episode that runs next in the first slot of `env`."""
+        """Film the episode that runs next in the first environment of `env`."""
         if not self._broken:
             path = self.folder / f"{kind}-{update:09d}.mp4"
             self._films[kind] = VideoFile(path, env.task_spec.fps or 30), env
 
-    def film(self, kind: str, step: Step) -> None:
-        if kind not in self._films or step.episode.slot != 0:
+    def film(self, kind: str, steps: TensorDict) -> None:
+        if kind not in self._films or steps["stream"][0] != 0:
             return
         video, env = self._films[kind]
         try:
@@ -38,7 +39,7 @@ class VideoRecorder:
             self._broken = True
             self.close()
             return
-        if step.done:
+        if steps["next", "done"][0]:
             del self._films[kind]
             video.finish()
             self.on_video(kind, video.path)

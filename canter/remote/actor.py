@@ -4,28 +4,30 @@ import dataclasses
 import json
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import count
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
-from canter.agents.common.controller import Controller, Observation
+from canter.agents.common.building import build_agent
+from canter.cfgs.train import TrainConfig
 from canter.envs.env import Env
 from canter.envs.operators import operate
-from canter.envs.rollout import rollout
+from canter.envs.rollout import Rollout
 from canter.remote.courier import Courier
 from canter.remote.link import Absent, Link
 from canter.remote.protocol import messages
 from canter.remote.settings import Robot, accept
 from canter.remote.spool import Spool
-from canter.training.collector import episode_seed
-from canter.training.parts import build_agent
+from canter.training.acting import controller_for, episode_seed
 from canter.utils.devices import pick_device
 from canter.utils.errors import CanterError
+from canter.utils.options import frozen
 from canter.utils.spec import Spec
 
 log = logging.getLogger(__name__)
@@ -43,24 +45,30 @@ class Options:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-class Actor(Controller):
+class Actor:
     def __init__(self, link: Link, options: Options, stop: Callable[[], bool], cleanup: ExitStack) -> None:
         self.link, self.options, self.stop = link, options, stop
-        cfg = self.cfg = accept(self._join("").config, options.settings)
-        self.env = Env(cfg.env, pixels=cfg.agent.asks_for_pixels)
-        cleanup.callback(self.env.close)
-        own = self.env.task_spec.select(cfg.agent.obs_types)
-        spec = _agreed(own, self._join(Robot(own, self.env.max_episode_steps).dump()).spec)
-        self.metronome = operate(self.env, cfg.operator, options.hz or cfg.learner.actor_hz)
+        cfg = accept(self._join("").config, options.settings)
         cfg.agent.device = pick_device(options.device)
+        self.cfg = cfg = frozen(cfg)
+        self.env = env = Env(cfg.env, pixels=cfg.agent.asks_for_pixels)
+        cleanup.callback(env.close)
+        own = env.task_spec.select(cfg.agent.all_obs_types)
+        own = (
+            dataclasses.replace(own, fps=options.hz or cfg.learner.actor_hz or own.fps)
+            if cfg.env.real
+            else own
+        )
+        spec = _agreed(env, cfg, self._join(Robot(own, env.max_episode_steps).dump()).spec)
+        rate = options.hz or cfg.learner.actor_hz or (spec.fps if cfg.env.real else None)
+        self.metronome = operate(env, cfg.operator, rate)
         self.agent = build_agent(cfg.agent, spec)
-        super().__init__(self.agent, explore=True)
-        self._low, self._high = np.array([own.action_low, own.action_high], np.float32)
+        self.controller = controller_for(env, self.agent.policy, explore=True)
         self.spool = Spool(options.spool / link.access.run, spec)
         cleanup.callback(self.spool.close)
         torch.manual_seed(int(self.spool.actor, 16))
         self.update: int | None = None  # of the weights in use
-        self.courier = Courier(link, self.spool, self.policy.state_dict())
+        self.courier = Courier(link, self.spool, self.agent.policy.state_dict())
         self.courier.start()
         cleanup.callback(self.courier.close)
 
@@ -83,58 +91,61 @@ class Actor(Controller):
             time.sleep(0.2)
         raise KeyboardInterrupt
 
-    def act(self, slots: Sequence[int], observations: Sequence[Observation]) -> np.ndarray:
-        if self.courier.weights:
-            self.update, weights = self.courier.weights.pop()
-            self.policy.load_state_dict(weights)
-        if self.courier.status.uniform:
-            self.remember(slots, observations)
-            return self.agent.random_action().numpy()[None]
-        return super().act(slots, observations).clip(self._low, self._high)
-
     def run(self) -> None:
         """Until the learner has its budget, or `stop` says so."""
         log.info(f"Acting in {self.cfg.env.label} for the learner at {self.link.address}.")
+        rollout = Rollout(self.env, self.controller, partial(episode_seed, int(self.spool.actor, 16)))
         reported = time.monotonic()
-        for step in rollout(self.env, self, self._seeds()):
-            self.spool.add(step, self.update or 0)
-            if self._is_over():
-                break
-            if step.done and time.monotonic() - reported > REPORT_SECONDS:
-                reported, episode = time.monotonic(), step.episode
+        while not self._is_over() and (rollout.running.any() or self._wait_for_a_turn()):
+            rollout.begin()
+            step = rollout.step(self._decide(rollout.observation))
+            self.spool.add(step, rollout.stats(0), self.update or 0)
+            if rollout.ended and time.monotonic() - reported > REPORT_SECONDS:
+                reported, episode = time.monotonic(), rollout.ended[0]
                 log.info(
                     f"episode {episode.number + 1}: return {episode.episodic_return:.4g}, {episode.interventions} of "
                     f"{episode.steps} steps taken over, weights of update {self.update}"
                 )
+
+    def _decide(self, observation: TensorDict) -> torch.Tensor:
+        if self.courier.weights:
+            self.update, weights = self.courier.weights.pop()
+            self.controller.updates = self.update
+            self.agent.policy.load_state_dict(weights)
+        if not self.courier.status.uniform:
+            return self.controller.act(observation)
+        self.controller.remember(observation)
+        return self.controller.tame(self.agent.random_actions(1))
 
     def _is_over(self) -> bool:
         if self.courier.error is not None:
             raise self.courier.error
         return self.courier.status.finished or self.stop()
 
-    def _seeds(self) -> Iterator[int]:
-        """Asked for before each episode, which is the only time at which an actor waits."""
-        for number in count():
-            told = False
-            while not self._is_over() and self._must_wait():
-                if not told and self.spool.megabytes >= self.options.spool_mb:
-                    log.warning(
-                        "The spool is full, so the next episode waits for the learner. See --spool-mb."
-                    )
-                    told = True
-                time.sleep(0.02)
-                if self.courier.connected:
-                    self.courier.wake.set()
-            if self._is_over():
-                return
-            yield episode_seed(int(self.spool.actor, 16), number)
+    def _wait_for_a_turn(self) -> bool:
+        """Between episodes, the only time at which an actor waits. Returns whether another is wanted."""
+        told = None
+        while not self._is_over() and self._must_wait():
+            if (reason := self._reason_to_warn()) not in (None, told):
+                log.warning(told := reason)
+            time.sleep(0.02)
+            if self.courier.connected:
+                self.courier.wake.set()
+        return not self._is_over()
+
+    def _reason_to_warn(self) -> str | None:
+        if self.spool.megabytes >= self.options.spool_mb:
+            return "The spool is full, so the next episode waits for the learner. See --spool-mb."
+        if self.cfg.env.real and not self.courier.connected:
+            return "Nobody is learning from the robot, so it stands still until the learner is back."
+        return None
 
     def _must_wait(self) -> bool:
         if self.update is None and not self.courier.weights:
             return True
         in_real_time = self.metronome.period or self.cfg.env.real
         ahead = self.courier.status.lead + len(self.spool) > self.cfg.learner.max_lead
-        return self.spool.megabytes >= self.options.spool_mb or (ahead and not in_real_time)
+        return self._reason_to_warn() is not None or (ahead and not in_real_time)
 
     def summary(self) -> str:
         text = f"The learner acknowledged {self.courier.acknowledged:,} steps."
@@ -145,12 +156,14 @@ class Actor(Controller):
         return text
 
 
-def _agreed(own: Spec, text: str) -> Spec:
-    """The learner's spec, if this actor's environment has the same shapes and bounds."""
+def _agreed(env: Env, cfg: TrainConfig, text: str) -> Spec:
+    """The learner's spec, if this actor's environment has the same shapes and bounds once aligned with it."""
     try:
         spec = Spec.from_dict(json.loads(text))
+        env.align(spec, "the learner")
     except (ValueError, KeyError, TypeError, AttributeError):
         raise CanterError("The learner's description of the robot is damaged.") from None
+    own = env.task_spec.select(cfg.agent.all_obs_types)
     for name in ("observations", "action_low", "action_high"):
         if getattr(own, name) != getattr(spec, name):
             raise CanterError(

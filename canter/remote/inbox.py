@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,25 @@ class Entry(NamedTuple):
     header: Header
     path: Path
     size: int
+
+
+def _path(folder: Path, header: Header) -> Path:
+    return folder / f"{header.actor}-{header.number:012}.safetensors"
+
+
+def _files(folder: Path, taken: dict[str, int], kept: bool) -> list[Path]:
+    files = sorted(folder.glob(f"{'[0-9a-f]' * 16}-{'[0-9]' * 12}.safetensors"))
+    return [path for path in files if (int(path.stem[17:]) <= taken.get(path.stem[:16], 0)) == kept]
+
+
+def waiting_pieces(folder: Path, taken: dict[str, int]) -> Iterator[tuple[Header, bytes]]:
+    """Those after each actor's piece in `taken`, in order."""
+    for path in _files(folder, taken, kept=False):
+        piece = path.read_bytes()
+        try:
+            yield read_header(piece), piece
+        except Refused as error:
+            raise CanterError(f"{path} is damaged. Delete it to go on without it. {error}") from None
 
 
 class Inbox:
@@ -44,17 +64,8 @@ class Inbox:
         sync_folder(folder.parent)
         for path in folder.glob(".*.partial"):
             path.unlink()
-        for path in self._files(kept=False):
-            piece = path.read_bytes()
-            try:
-                self._list(Entry(read_header(piece), path, len(piece)))
-            except Refused as error:
-                raise CanterError(f"{path} is damaged. Delete it to resume without it. {error}") from None
-
-    def _files(self, kept: bool, taken: dict[str, int] | None = None) -> list[Path]:
-        taken = self.taken if taken is None else taken
-        files = sorted(self.folder.glob("[0-9a-f]*-*.safetensors"))
-        return [path for path in files if (int(path.stem[17:]) <= taken.get(path.stem[:16], 0)) == kept]
+        for header, piece in waiting_pieces(folder, taken):
+            self._list(Entry(header, _path(folder, header), len(piece)))
 
     def put(self, header: Header, piece: bytes) -> bool:
         """Whether the piece is on disk, now or from before. It is not once the budget is collected."""
@@ -69,7 +80,7 @@ class Inbox:
                 or len(self._waiting.get(actor, ())) >= MAX_WAITING_PIECES
             ):
                 raise Full("The learner's inbox is full; see learner.inbox_mb.")
-            path = self.folder / f"{actor}-{header.number:012}.safetensors"
+            path = _path(self.folder, header)
             write_atomic(path, piece)
             self._list(Entry(header, path, len(piece)))
             return True
@@ -84,14 +95,12 @@ class Inbox:
             self.wanted -= header.env_steps if self.unit == "steps" else bool(header.end)
             self._changed.notify()
 
-    def take(self, actor: str | None, seconds: float) -> Entry | None:
-        """The next piece of `actor`, or of whoever has waited longest. Waits for one at most `seconds`."""
+    def take(self, seconds: float) -> Entry | None:
+        """The next piece of whoever has waited longest. Waits for one at most `seconds`."""
         with self._changed:
-            if not self._changed.wait_for(
-                lambda: actor in self._waiting if actor else self._waiting, seconds
-            ):
+            if not self._changed.wait_for(lambda: self._waiting, seconds):
                 return None
-            actor = actor or next(iter(self._waiting))
+            actor = next(iter(self._waiting))
             queue = self._waiting.pop(actor)
             entry = queue.popleft()
             if queue:
@@ -103,5 +112,5 @@ class Inbox:
 
     def forget(self, taken: dict[str, int]) -> None:
         """Delete the files of the pieces up to those in `taken`."""
-        for path in self._files(kept=True, taken=taken):
+        for path in _files(self.folder, taken, kept=True):
             path.unlink()

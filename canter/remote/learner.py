@@ -4,35 +4,34 @@ import logging
 import time
 from typing import Any
 
-from canter.remote import pieces
 from canter.remote.inbox import Entry, Inbox
 from canter.remote.protocol import messages
 from canter.remote.server import Server
-from canter.runs.weights import tensor_bytes
+from canter.remote.streams import Streams
+from canter.runs.weights import tensor_bytes, tensors_of
 from canter.training.experience import Experience, ExperienceSource
 
 log = logging.getLogger(__name__)
 
 STRETCH_SECONDS = 0.2  # of updates, or of waiting, between looks at the inbox and the timers
-PATIENCE_SECONDS = 10  # for the rest of an actor's episode, while others have steps waiting
 FAREWELL_SECONDS = 5
 
 
 class Learner(ExperienceSource):
-    """Moves pieces from the inbox to the buffers, one actor's episode at a time, and publishes weights."""
+    """Moves pieces from the inbox to the buffers, where each actor has a stream of its own, and publishes weights."""
 
     def __init__(self, experience: Experience, server: Server) -> None:
         super().__init__(experience)
         self.server, self.cfg, self.progress = server, experience.cfg, experience.progress
         self._taken: dict[str, int] = {}
-        self._open: list[Any] | None = None  # the actor whose episode is unfinished, and its steps so far
+        self._streams = Streams()
         self._saved: tuple[int, dict[str, int]] = -1, {}
         self._published: tuple[int, int] | None = None
         self._stretch, self._staleness = 1, [0, 0]  # the latter's sum over steps, and their number
 
     def start(self) -> None:
         server, (done, total, unit) = self.server, self.experience.budget
-        self._published_at = self._added_at = time.monotonic()
+        self._published_at = time.monotonic()
         self._looked = self._reported = self._published_at, self.progress.update
         limit = self.cfg.learner.inbox_mb * 2**20
         self.inbox = Inbox(server.run_dir / "inbox", self._taken, total - done, unit, limit)
@@ -41,7 +40,7 @@ class Learner(ExperienceSource):
         server.start()
         log.info(server.invitation)
         server.local_actors.start()
-        server.local_actors.give_way()  # after their start, or they would inherit it
+        server.local_actors.give_way()
 
     def allowed_updates(self) -> int:
         update, earned = self.progress.update, self.experience.earned_updates
@@ -59,7 +58,7 @@ class Learner(ExperienceSource):
         self.server.local_actors.check()
         seconds = STRETCH_SECONDS * idle
         # Whatever was acknowledged enters the buffers, also past the end of the budget.
-        while self.progress.update >= self.cfg.offline_steps and (entry := self._next(seconds)):
+        while self.progress.update >= self.cfg.offline_steps and (entry := self.inbox.take(seconds)):
             self._add(entry)
             seconds = 0
             if time.monotonic() - start > STRETCH_SECONDS and not self.experience.complete:
@@ -67,26 +66,11 @@ class Learner(ExperienceSource):
         self._publish()
         self._looked = time.monotonic(), self.progress.update
 
-    def _next(self, seconds: float) -> Entry | None:
-        """Others wait for the actor whose episode is unfinished, unless it stalls or the run is over."""
-        if self._open is None:
-            return self.inbox.take(None, seconds)
-        actor, over = self._open[0], self.inbox.wanted <= 0
-        if (entry := self.inbox.take(actor, 0 if over else seconds)) is not None:
-            return entry
-        if over or time.monotonic() - self._added_at > PATIENCE_SECONDS:
-            return self.inbox.take(None, 0)
-        return None
-
     def _add(self, entry: Entry) -> None:
-        header, experience = entry.header, self.experience
-        before = header.episode_steps - header.steps + (header.end == "diverged")
-        if self._open != [header.actor, before]:
-            experience.cut()
-        for step in pieces.decode(entry.path.read_bytes(), experience.agent.spec):
-            experience.add(step)
-        self._open = None if header.end else [header.actor, header.episode_steps]
-        self._added_at = time.monotonic()
+        header = entry.header
+        self.experience.add(
+            *self._streams.decode(header, entry.path.read_bytes(), self.experience.agent.spec)
+        )
         self._staleness[0] += header.steps * max(self.progress.update - header.weights, 0)
         self._staleness[1] += header.steps
 
@@ -102,7 +86,7 @@ class Learner(ExperienceSource):
         due = self._published is None or now - self._published_at >= cfg.learner.publish_every_seconds
         if due and version != self._published and progress.update >= cfg.offline_steps:
             self._published, self._published_at = version, now
-            weights = experience.agent.policy.state_dict()
+            weights = tensors_of(experience.agent.policy)
             if all(tensor.isfinite().all() for tensor in weights.values()):  # or the loop is about to stop
                 policy = tensor_bytes(weights)
                 server.weights = messages.Weights(name=time.time_ns(), update=progress.update, policy=policy)
@@ -119,10 +103,10 @@ class Learner(ExperienceSource):
         return row | ({"learner/weight_staleness": total / steps} if steps else {})
 
     def state(self) -> Any:
-        return {"taken": dict(self._taken), "open": self._open}
+        return {"taken": dict(self._taken), "open": self._streams.open}
 
     def restore(self, state: Any) -> None:
-        self._taken, self._open = dict(state["taken"]), state["open"]
+        self._taken, self._streams = dict(state["taken"]), Streams(state["open"])
         self._saved = self.progress.update, state["taken"]
 
     def saved(self) -> None:

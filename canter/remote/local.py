@@ -5,34 +5,25 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 
-import psutil
 import torch
 
 from canter.cfgs.resolve import from_dict
 from canter.cfgs.train import TrainConfig
+from canter.remote.access import split_address
 from canter.remote.settings import as_arguments, for_actors, needing_consent
 from canter.utils import signals
 from canter.utils.errors import CanterError
 
 log = logging.getLogger(__name__)
 
-NICENESS = 10
-
-
-def _set_niceness(value: int) -> None:
-    """Linux keeps one for each thread, and only a privileged process may lower it."""
-    for thread in psutil.Process().threads():
-        with suppress(PermissionError, ProcessLookupError):
-            os.setpriority(os.PRIO_PROCESS, thread.id, value)
+LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 
 class LocalActors:
     def __init__(self, cfg: TrainConfig) -> None:
         self.cfg = cfg
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._niceness: int | None = None  # from before `give_way`
         if cfg.env.real and cfg.learner.local_actors > 1:
             raise CanterError("env.real=true is one robot, so learner.local_actors can be 1 at most.")
 
@@ -48,11 +39,16 @@ class LocalActors:
         ]
 
     def give_way(self) -> None:
-        """If the updates take every core, let an actor that has a rate to hold go first."""
-        in_real_time = self.cfg.learner.actor_hz or self.cfg.env.real
-        if in_real_time and torch.get_num_threads() >= len(os.sched_getaffinity(0)):
-            self._niceness = os.nice(0)
-            _set_niceness(max(self._niceness, NICENESS))
+        """If the updates would take every core, leave one to an actor here that has a rate to hold."""
+        learner, threads = self.cfg.learner, torch.get_num_threads()
+        only_here = learner.local_actors or split_address(learner.listen or "0", "")[0] in LOOPBACK
+        if (
+            only_here
+            and (learner.actor_hz or self.cfg.env.real)
+            and threads >= len(os.sched_getaffinity(0)) > 1
+        ):
+            log.info("One core is left to the actor, so that its steps begin on time.")
+            torch.set_num_threads(threads - 1)  # which `train` undoes
 
     def _launch(self) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-m", "canter", "actor", str(self.cfg.run_dir), *self.settings]
@@ -73,8 +69,6 @@ class LocalActors:
                 raise CanterError(f"A local actor ended with code {process.returncode}; its error is above.")
 
     def close(self) -> None:
-        if self._niceness is not None:
-            _set_niceness(self._niceness)
         for process in self._processes:
             process.terminate()
         for process in self._processes:

@@ -4,15 +4,16 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
+import safetensors.torch
+import torch
 from safetensors import SafetensorError
+from tensordict import TensorDict
 
-from canter.envs.rollout import Episode, Step
+from canter.envs.rollout import EpisodeStats
 from canter.utils.errors import CanterError
 from canter.utils.spec import Feature, Spec
 
@@ -41,16 +42,18 @@ class Header:
     interventions: int
 
 
-def encode(steps: Sequence[Step], spec: Spec, actor: str, number: int, weights: int) -> bytes:
+def encode(
+    steps: TensorDict, episode: EpisodeStats, spec: Spec, actor: str, number: int, weights: int
+) -> bytes:
     """T steps take T + 1 observations. After a physics blow-up the last one is a stand-in."""
-    last, episode = steps[-1], steps[-1].episode
-    seen = [*(step.observation for step in steps), last.next_observation or last.observation]
-    tensors = {f"observation.{key}": np.stack([each[key] for each in seen]) for key in spec.observations}
-    for key, dtype in {"action": "float32", **_COLUMNS}.items():
-        tensors[key] = np.array([getattr(step, key) for step in steps], dtype)
-    end = ENDS[3 if last.next_observation is None else 1 if last.terminated else 2 if last.truncated else 0]
-    success = None if episode.success is None else bool(episode.success)
-    totals = episode.steps, float(episode.episodic_return), success, episode.interventions
+    after, last = steps["next"], steps["next"][-1]
+    seen = {
+        f"observation.{key}": torch.cat([steps[key], after[key][-1:]]).numpy() for key in spec.observations
+    }
+    tensors = {key: after[key].numpy().ravel().astype(dtype) for key, dtype in _COLUMNS.items()}
+    tensors |= {**seen, "action": steps["action"].contiguous().numpy()}
+    end = next((name for name in ("diverged", "terminated", "truncated") if last[name]), "")
+    totals = episode.steps, episode.episodic_return, episode.success, episode.interventions
     header = Header(actor, number, len(steps), int(tensors["env_steps"].sum()), weights, end, *totals)
     metadata = {"format_version": str(PIECE_VERSION), "header": json.dumps(dataclasses.asdict(header))}
     return safetensors.numpy.save(tensors, metadata)
@@ -116,16 +119,24 @@ def check(piece: bytes, spec: Spec, action_repeat: int) -> Header:
     return header
 
 
-def decode(piece: bytes, spec: Spec) -> Iterator[Step]:
-    """The steps of a piece that passed `check`. Each has the episode's totals as of the last."""
+def decode(piece: bytes, spec: Spec, stream: int, is_init: bool) -> tuple[TensorDict, list[EpisodeStats]]:
+    """The steps of a piece that passed `check`, and their episode if they end it."""
     header = read_header(piece)
-    tensors: dict[str, Any] = safetensors.numpy.load(piece)
-    seen = [{k: tensors[f"observation.{k}"][t] for k in spec.observations} for t in range(header.steps + 1)]
-    episode = Episode(0, 0, header.episode_steps, header.episodic_return)
+    tensors, places = safetensors.torch.load(piece), torch.arange(header.steps)
+    seen = {key: tensors[f"observation.{key}"] for key in spec.observations}
+    is_last = (places == header.steps - 1)[:, None]
+    after = {
+        **{key: values[1:] for key, values in seen.items()},
+        "reward": tensors["reward"][:, None],
+        "terminated": is_last & (header.end == "terminated"),
+        "truncated": is_last & (header.end in ("truncated", "diverged")),
+        "done": is_last & bool(header.end),
+        "diverged": is_last[:, 0] & (header.end == "diverged"),
+        "intervened": tensors["intervened"],
+        "env_steps": tensors["env_steps"].long(),
+    }
+    steps = {key: values[:-1] for key, values in seen.items()} | {"action": tensors["action"], "next": after}
+    steps |= {"stream": torch.full_like(places, stream), "is_init": (places == 0)[:, None] & is_init}
+    episode = EpisodeStats(0, header.episode_steps, header.episodic_return)
     episode.success, episode.interventions = header.success, header.interventions
-    columns = zip(*(tensors[key].tolist() for key in _COLUMNS), strict=True)
-    for t, (reward, intervened, env_steps) in enumerate(columns):
-        end = header.end if t == header.steps - 1 else ""
-        after = None if end == "diverged" else seen[t + 1]
-        flags = end == "terminated", end in ("truncated", "diverged"), intervened
-        yield Step(episode, seen[t], tensors["action"][t], reward, after, *flags, env_steps)
+    return TensorDict(steps, [header.steps]), [episode] if header.end else []

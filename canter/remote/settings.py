@@ -18,12 +18,24 @@ from canter.remote.pieces import Refused
 from canter.remote.protocol import MAX_MESSAGE_BYTES
 from canter.utils.errors import CanterError
 from canter.utils.imports import import_source
+from canter.utils.matching import Alignment
 from canter.utils.options import check_options, walk
 from canter.utils.spec import Spec
 
 # Text may name code, a file or a device. An actor takes it from a learner only if it is the default, one of
 # the option's choices, or a plain name under one of these keys, which look it up among what is installed.
-_NAMES = ("agent.kind", "agent.name", "agent.obs_types", "env.simulator", "env.name", "env.task", "operator")
+_NAMES = (
+    *("agent.kind", "agent.name", "agent.obs_types", "agent.critic_obs_types", "operator"),
+    *(
+        "env.simulator",
+        "env.name",
+        "env.task",
+        "env.state",
+        "env.separate",
+        "env.state_names",
+        "env.action_names",
+    ),
+)
 _OWN = {"device": "cpu", "precision": "fp32", "compile": False, "cuda_graphs": False}
 
 
@@ -32,6 +44,16 @@ class Robot(NamedTuple):
 
     task_spec: Spec
     max_episode_steps: int
+
+    def aligned(self, wanted: Spec | None) -> "Robot":
+        """In the order that its actors will be asked for."""
+        if wanted is None:
+            return self
+        advice = "Name the robot's numbers with env.state_names and env.action_names; [] matches by position."
+        spec = Alignment(
+            wanted, self.task_spec, ("the dataset or the saved policy", "the robot"), advice
+        ).spec
+        return self._replace(task_spec=dataclasses.replace(spec, fps=wanted.fps or spec.fps))
 
     def dump(self) -> str:
         return json.dumps({"spec": dataclasses.asdict(self.task_spec), "limit": self.max_episode_steps})
@@ -46,6 +68,10 @@ class Robot(NamedTuple):
                 spec.observations.values(),
             )
             sizes = [limit, *(size for feature in features for size in feature.shape)]
+            counts = {key: feature.size for key, feature in spec.observations.items()} | {
+                "action": spec.action_dim
+            }
+            names = {key: list(listed) for key, listed in spec.names.items() if key in counts}
             possible = (
                 all(type(size) is int and size > 0 for size in sizes)
                 and all(feature.is_image or feature.dtype == "float32" for feature in features)
@@ -55,6 +81,8 @@ class Robot(NamedTuple):
                 and np.isfinite(bounds).all()
                 and (bounds[0] <= bounds[1]).all()
                 and (spec.fps is None or 0 < spec.fps < 1e6)
+                and all(isinstance(name, str) for listed in names.values() for name in listed)
+                and all(len(listed) == counts[key] for key, listed in names.items())
             )
         except CanterError as error:
             raise Refused(str(error)) from None
@@ -62,7 +90,9 @@ class Robot(NamedTuple):
             possible = False
         if not possible:
             raise Refused("The robot's description is damaged, or has impossible shapes or action bounds.")
-        return cls(Spec(spec.observations, bounds[0].tolist(), bounds[1].tolist(), fps=spec.fps), limit)
+        return cls(
+            Spec(spec.observations, bounds[0].tolist(), bounds[1].tolist(), fps=spec.fps, names=names), limit
+        )
 
 
 def for_actors(cfg: TrainConfig) -> dict[str, Any]:

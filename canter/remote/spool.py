@@ -1,6 +1,5 @@
 """An actor's steps that the learner has not acknowledged yet. They are on disk, so they outlive the actor too."""
 
-import dataclasses
 import secrets
 import threading
 from collections import deque
@@ -8,9 +7,11 @@ from itertools import count
 from pathlib import Path
 
 import filelock
+import torch
+from tensordict import TensorDict
 
 from canter.buffers.replay import row_bytes
-from canter.envs.rollout import Step
+from canter.envs.rollout import EpisodeStats
 from canter.remote import pieces
 from canter.remote.protocol import MAX_MESSAGE_BYTES
 from canter.utils.errors import CanterError
@@ -43,7 +44,7 @@ class Spool:
         self.files = deque(sorted(self.folder.glob("[0-9]*-*.safetensors")))  # named POSITION-STEPS
         self._positions = count(int(self.files[-1].stem.split("-")[0]) + 1 if self.files else 0)
         self._numbers = count(1)
-        self._fresh: deque[tuple[Step, int]] = deque()
+        self._fresh: deque[tuple[TensorDict, EpisodeStats, int]] = deque()
         self._writing = threading.Lock()
         # Each has one writer, so the control loop needs no lock.
         self._added, self._removed = sum(map(_steps_in, self.files)), 0
@@ -55,10 +56,10 @@ class Spool:
     def megabytes(self) -> float:
         return (len(self) * self._row + len(self.files) * 4096) / 2**20
 
-    def add(self, step: Step, weights: int) -> None:
-        """Touches neither disk nor network."""
+    def add(self, step: TensorDict, episode: EpisodeStats, weights: int) -> None:
+        """`episode` has the totals with this step. Touches neither disk nor network."""
         self._added += 1
-        self._fresh.append((step._replace(episode=dataclasses.replace(step.episode)), weights))
+        self._fresh.append((step, episode, weights))
 
     def flush(self) -> None:
         longest = min(max(PIECE_BYTES // self._row, 1), pieces.MAX_STEPS)
@@ -66,9 +67,11 @@ class Spool:
             left, run = len(self._fresh), []
             for remaining in reversed(range(left)):
                 run.append(self._fresh.popleft())
-                if run[-1][0].done or len(run) == longest or not remaining:
-                    steps = [step for step, _ in run]
-                    piece = pieces.encode(steps, self.spec, self.actor, next(self._numbers), run[0][1])
+                if run[-1][0]["next", "done"] or len(run) == longest or not remaining:
+                    steps = torch.cat([step for step, _, _ in run]).cpu()
+                    piece = pieces.encode(
+                        steps, run[-1][1], self.spec, self.actor, next(self._numbers), run[0][2]
+                    )
                     path = self.folder / f"{next(self._positions):012}-{len(run)}.safetensors"
                     try:
                         write_atomic(path, piece)

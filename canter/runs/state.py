@@ -3,23 +3,42 @@
 import dataclasses
 from pathlib import Path
 
+from torch import Tensor
+
+from canter.agents.common.attributes import Attributes
+from canter.buffers.dataset import Dataset
 from canter.logs.averages import Averages
-from canter.logs.logger import Logger
 from canter.runs.checkpoints import Checkpoints, Snapshot
 from canter.runs.folder import RunFolder
+from canter.runs.packing import pack, unpack
 from canter.runs.run import BEST_BY
-from canter.runs.weights import load_weights
-from canter.training.parts import Parts
-from canter.utils.devices import generators
+from canter.runs.weights import load_weights, tensors_of
+from canter.training.experience import Experience, ExperienceSource
+from canter.training.ranks import Ranks
+from canter.utils.devices import random_state, set_random_state
 from canter.utils.errors import CanterError
 
 
 class TrainingState:
-    def __init__(self, parts: Parts, run_dir: Path, folder: RunFolder | None) -> None:
+    def __init__(
+        self,
+        experience: Experience,
+        source: ExperienceSource,
+        dataset: Dataset | None,
+        ranks: Ranks,
+        folder: RunFolder | None,
+    ) -> None:
         """Only rank 0 has a folder to write to."""
-        self.parts, self.folder = parts, folder
-        self.checkpoints = Checkpoints(run_dir)
-        self.averages = Averages(parts.ranks)
+        self.experience, self.source, self.dataset, self.ranks, self.folder = (
+            experience,
+            source,
+            dataset,
+            ranks,
+            folder,
+        )
+        self.cfg, self.agent, self.progress = experience.cfg, experience.agent, experience.progress
+        self.checkpoints = Checkpoints(Path(str(self.cfg.run_dir)))
+        self.attributes, self.averages = Attributes(self.agent), Averages(ranks)
         self.best: dict[str, list[float]] = {}
         self.links: dict[str, int] = {}
         self.metrics_size = 0
@@ -33,74 +52,82 @@ class TrainingState:
                     row.get("eval/episodic_return", 0.0),
                 ]
                 if score >= self.best.get(name, score):
-                    self.best[name], self.links[name] = score, self.parts.progress.update
+                    self.best[name], self.links[name] = score, self.progress.update
         if self.best:
             self.links["best"] = next(self.links[name] for name in BEST_BY if name in self.links)
 
     def check_finite(self) -> None:
-        update = self.parts.progress.update
+        update = self.progress.update
         self.averages.fetch(update)
-        for name, tensor in self.parts.agent.state_dict().items():
+        for name, tensor in tensors_of(self.agent).items():
             if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
                 raise CanterError(
                     f"{name} is not finite at update {update}, so training has diverged. The last good "
                     "checkpoint is kept. Try a lower learning rate, or precision=fp32."
                 )
 
-    def save(self, logger: Logger | None) -> None:
-        self.check_finite()
-        if self.folder is None or logger is None:
+    def save(self, metrics_size: int) -> None:
+        """`metrics_size` is how much of metrics.jsonl belongs to this checkpoint."""
+        if self.folder is None:
             return
-        parts, agent = self.parts, self.parts.agent
-        training = {key: value for key, value in agent.state_dict().items() if not key.startswith("policy.")}
-        training |= {f"random.{kind}": each.get_state() for kind, each in generators(agent.device).items()}
+        agent, random = self.agent, random_state(self.agent.device)
+        training = {key: value for key, value in tensors_of(agent).items() if not key.startswith("policy.")}
+        training |= {f"random.{kind}": random.pop(kind) for kind in ("cpu", "cuda") if kind in random}
+        packed: dict[str, Tensor] = {}
         state = {
-            "metrics_size": logger.sync(),
-            "progress": dataclasses.asdict(parts.progress),
+            "metrics_size": metrics_size,
+            "progress": dataclasses.asdict(self.progress),
             "agent": agent.counters,
-            "experience": parts.experience.state(),
-            "source": {type(parts.source).__name__: parts.source.state()},
+            "attributes": self.attributes.state(),
+            "random": random,
+            "experience": self.experience.buffers.state(),
+            "source": {type(self.source).__name__: self.source.state()},
             "averages": self.averages.totals,
             "best": self.best,
-            "dataset": parts.dataset and parts.dataset.fingerprint,
+            "dataset": self.dataset and self.dataset.fingerprint,
         }
-        snapshot = Snapshot(agent.policy.state_dict(), training, state, self.links)
-        self.checkpoints.save(parts.progress.update, snapshot, parts.experience.replays)
-        parts.source.saved()
-        self.checkpoints.prune(parts.cfg.keep_checkpoints, parts.cfg.checkpoint_at)
-        self.folder.update(progress=parts.completion._asdict())
+        try:
+            state = pack(state, packed)
+        except TypeError as error:
+            raise CanterError(f"The agent's counters or optimisers cannot be saved: {error}.") from error
+        snapshot = Snapshot(tensors_of(agent.policy), training | packed, state, self.links)
+        self.checkpoints.save(self.progress.update, snapshot, self.experience.replays)
+        self.source.saved()
+        self.checkpoints.prune(self.cfg.keep_checkpoints, self.cfg.checkpoint_at)
+        self.folder.update(progress=self.experience.completion._asdict())
 
     def restore(self) -> bool:
         """Load the newest whole checkpoint, if the run has got as far as saving one."""
-        parts, agent = self.parts, self.parts.agent
+        agent = self.agent
         if self.folder is not None:
             self.checkpoints.tidy()
-        parts.ranks.highest(0)
+        self.ranks.highest(0)
         found = self.checkpoints.newest()
-        parts.ranks.highest(0)  # every rank has read before rank 0 moves anything
+        self.ranks.highest(0)  # every rank has read before rank 0 moves anything
         if found is None:
             return False
         number, snapshot = found
-        state, training = snapshot.state, snapshot.training
-        if state["dataset"] != (parts.dataset and parts.dataset.fingerprint):
-            raise CanterError(
-                "The dataset has changed since this run began. Set dataset.path to the original."
-            )
-        for kind in ("cpu", "cuda"):  # the run may have moved to or from a GPU
-            saved, generator = training.pop(f"random.{kind}", None), generators(agent.device).get(kind)
-            if saved is not None and generator is not None:
-                generator.set_state(saved)
-        policy = {f"policy.{key}": value for key, value in snapshot.policy.items()}
-        load_weights(agent, training | policy, self.checkpoints.dir / str(number))
+        state, tensors = unpack(snapshot.state, snapshot.training, agent.device), snapshot.training
+        if not (self.dataset.matches(state["dataset"]) if self.dataset else state["dataset"] is None):
+            paths = " and ".join(f"{part}.path" for part in self.cfg.dataset.parts)
+            raise CanterError(f"The dataset has changed since this run began. Set {paths} to the original.")
+        weights = {key: value for key, value in tensors.items() if not key.startswith(("random.", "packed."))}
+        weights |= {f"policy.{key}": value for key, value in snapshot.policy.items()}
+        load_weights(agent, weights, self.checkpoints.dir / str(number))
+        self.attributes.restore(state.get("attributes", []))
         agent.counters.update(state["agent"])
-        vars(parts.progress).update(state["progress"])
-        for name, replay in parts.experience.replays.items():
+        vars(self.progress).update(state["progress"])
+        for name, replay in self.experience.replays.items():
             self.checkpoints.fill(name, replay)
-        parts.experience.restore(state["experience"])
-        if (name := type(parts.source).__name__) in state["source"]:
-            parts.source.restore(state["source"][name])
-        else:
-            parts.experience.cut()
+        self.experience.buffers.restore(state["experience"])
+        if (name := type(self.source).__name__) in state["source"]:
+            self.source.restore(state["source"][name])
+        random = {
+            key.removeprefix("random."): value for key, value in tensors.items() if key.startswith("random.")
+        }
+        set_random_state(
+            random | state.get("random", {}), agent.device
+        )  # last, since a simulator may have drawn
         self.averages.totals, self.best, self.links = state["averages"], state["best"], snapshot.links
         self.metrics_size = state["metrics_size"]
         if self.folder is not None:

@@ -13,8 +13,20 @@ from canter.utils.errors import CanterError
 METADATA = {"format_version": str(FORMAT_VERSION)}
 
 
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """Its `state_dict()`, without the sizes and devices that a TorchRL loss lists among its weights."""
+    return {key: value for key, value in module.state_dict().items() if isinstance(value, Tensor)}
+
+
 def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
-    return safetensors.torch.save({key: value.contiguous() for key, value in tensors.items()}, METADATA)
+    """A tensor that goes by several names is written under each, which safetensors allows only for copies."""
+    seen, own = set[int](), {}
+    for key, value in tensors.items():
+        value = value.detach().cpu().contiguous()
+        address = value.untyped_storage().data_ptr()
+        own[key] = value.clone() if address in seen else value
+        seen.add(address)
+    return safetensors.torch.save(own, METADATA)
 
 
 def load_tensors(path: Path) -> dict[str, Tensor]:
@@ -29,7 +41,8 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
 def load_weights(module: nn.Module, weights: dict[str, Tensor], source: Path) -> None:
     """Load all of `module`'s state; a missing, extra or misshapen tensor is an error."""
     try:
-        module.load_state_dict(weights)
+        others = {key: value for key, value in module.state_dict().items() if not isinstance(value, Tensor)}
+        module.load_state_dict(others | weights)
     except RuntimeError as error:
         first_problem = str(error).splitlines()[1].strip()[:300]
         raise CanterError(f"The weights in {source} do not fit this agent and env. {first_problem}") from None

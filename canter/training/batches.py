@@ -11,7 +11,6 @@ import torch
 from tensordict import TensorDict
 from torch.utils.data import DataLoader, Dataset
 
-from canter.agents.base import Batch
 from canter.buffers.windows import Buffer, Draw
 from canter.training.ranks import Ranks
 from canter.utils.signals import SIGNALS
@@ -40,10 +39,10 @@ class Batches(Dataset):
         rows = slice(rank * self.size // count, (rank + 1) * self.size // count)
         return self.buffer.sample(self.window, Draw((self.seed,), update, self.size, rows, rank, count))
 
-    def overview(self, device: torch.device) -> Callable[[Window], Batch]:
+    def overview(self, device: torch.device) -> Callable[[Window], TensorDict]:
         """Draws many windows, the same on every rank."""
         draw = Draw((self.seed,), 0, OVERVIEW, slice(0, OVERVIEW))
-        return lambda window: Batch.of(self.buffer.sample(window, draw).to(device))
+        return lambda window: self.buffer.sample(window, draw).to(device)
 
     def stream(self, updates: range, prefetch: int, workers: int) -> Generator[TensorDict, None, None]:
         """The buffer must not change until the stream is closed."""

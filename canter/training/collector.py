@@ -1,29 +1,24 @@
-"""Experience from an environment in this process."""
+"""Experience from environments in this process, or in its workers."""
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from functools import cache
-from itertools import count, islice
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from canter.agents.base import Agent
-from canter.agents.common.controller import Controller, Observation
+from canter.agents.common.graphs import Graphs
 from canter.envs.env import Env
-from canter.envs.rollout import Step, rollout
+from canter.envs.rollout import Rollout
 from canter.logs.videos import VideoRecorder
+from canter.training.acting import controller_for, episode_seed
 from canter.training.experience import Experience, ExperienceSource
-from canter.utils.devices import randomness_kept
+from canter.utils.devices import fetch, randomness_kept
 
 log = logging.getLogger(__name__)
-
-
-def episode_seed(*identity: int) -> int:
-    """A training episode's seed. It has bit 31 set, so it is never an evaluation seed."""
-    return int(np.random.SeedSequence(identity).generate_state(1)[0]) | 2**31
 
 
 def decides_early(agent: Agent) -> bool:
@@ -31,99 +26,143 @@ def decides_early(agent: Agent) -> bool:
     return agent.device.type == "cuda" and agent.cfg.update_every == "step"
 
 
-class Collector(ExperienceSource, Controller):
-    """Takes one step whenever the loop is idle.
+class Collector(ExperienceSource):
+    """Takes one step in every environment whenever the loop is idle.
 
-    Simulators cannot be saved in general. So a checkpoint keeps the actions of the unfinished episode, and
-    resuming plays them again from that episode's seed.
+    Simulators cannot be saved in general. So a checkpoint keeps the actions of the unfinished episodes, and
+    resuming plays them again from those episodes' seeds.
     """
 
     def __init__(self, experience: Experience, env: Env, videos: VideoRecorder) -> None:
-        ExperienceSource.__init__(self, experience)
-        agent, fast = experience.agent, not env.cfg.real  # compiling would stall a robot within an episode
-        Controller.__init__(
-            self, agent, True, fast and agent.cfg.compile is True, fast and agent.cfg.captures
-        )
-        self.env, self.videos = env, videos
-        self._taken: list[np.ndarray] = []
-        self._to_repeat: deque[np.ndarray] = deque()
-        self._decides_early = decides_early(agent)
+        super().__init__(experience)
+        self.env, self.videos, self.agent, self.progress = env, videos, experience.agent, experience.progress
+        policy, settings = self.agent.policy, self.agent.cfg
+        graphs = Graphs(policy, settings.compile is True, settings.captures)
+        self.controller = controller_for(env, policy, explore=True, graphs=graphs)
+        self.rollout = Rollout(env, self.controller, partial(episode_seed, experience.cfg.seed))
+        self._actions: deque[torch.Tensor] = deque()  # as proposed, since the oldest unfinished episode began
+        self._decides_early = decides_early(self.agent) and env.batch.device == "cpu"
         self._decided: Callable[[], np.ndarray] | None = None
         self._filmed_after: list[int] | None = None
-        self._steps = self._rollout()
 
-    def _rollout(self) -> Iterator[Step]:
-        episodes = count(self.experience.progress.episode)
-        seeds = (episode_seed(self.experience.cfg.seed, number) for number in episodes)
-        for step in rollout(self.env, self, seeds):
-            self._taken.append(self._proposed)  # only now, because the simulator may fail
-            if step.done:
-                self._taken = []
-            yield step
+    @property
+    def is_busy(self) -> bool:  # type: ignore[override]
+        return self.env.cfg.real and bool(self.rollout.running.any())
 
-    def act(self, slots: Sequence[int], observations: Sequence[Observation]) -> np.ndarray:
-        if self._decided:
-            action = self._decided()[0]
-        elif self._to_repeat:
-            self.remember(slots, observations)
-            action = self._to_repeat.popleft()
-        elif self.experience.acts_uniformly:
-            self.remember(slots, observations)
-            action = self.experience.agent.random_action().numpy()
-        else:
-            action = super().act(slots, observations)[0]
-        self._proposed = action
-        return action[None]
+    def start(self) -> None:
+        self.rollout.started = max(
+            self.rollout.started, self.progress.episode
+        )  # actors may have played those
 
     def collect(self, idle: bool) -> None:
         if not idle:
             return
-        progress = self.experience.progress
-        if (
-            self.experience.cfg.capture_train_video
-            and not self._taken
-            and self._filmed_after != progress.evaluated
-        ):
-            self._filmed_after = progress.evaluated
-            self.videos.start("train", progress.update, self.env)
-        # If the simulator fails, a resumed run must draw the action's noise again.
-        with nullcontext() if self._decided else randomness_kept(self.device, unless_successful=True):
-            step = next(self._steps)
-        self.experience.add(step)
-        self.videos.film("train", step)
+        rollout, plans = self.rollout, self.controller.state()
+        self._film_if_due()
+        try:  # if the simulator fails, a resumed run must decide this step again, with the same noise
+            with randomness_kept(self.agent.device, unless_successful=True):
+                rollout.begin()
+                action = torch.from_numpy(self._decided()) if self._decided else self._decide()
+                steps = rollout.step(action)
+        except BaseException:
+            self.controller.restore(plans)
+            raise
+        self._keep(action)
+        self.experience.add(steps, rollout.ended)
+        self.videos.film("train", steps)
         self._decided = None
-        if self._decides_early and not (step.done or self.experience.acts_uniformly):
-            self._decided = cache(self.decide([0], [step.next_observation or {}]))
+        if self._decides_early and rollout.running.all() and not self.experience.acts_uniformly:
+            self._decided = cache(fetch(self._decide()))
+
+    def _decide(self) -> torch.Tensor:
+        controller, rollout = self.controller, self.rollout
+        controller.updates = self.progress.update
+        if not self.experience.acts_uniformly:
+            return controller.act(rollout.observation, rollout.running)
+        controller.remember(rollout.observation)
+        return controller.tame(self.agent.random_actions(self.env.count))
+
+    def _film_if_due(self) -> None:
+        is_due = self.experience.cfg.capture_train_video and self._filmed_after != self.progress.evaluated
+        if is_due and not self.rollout.running[0]:
+            self._filmed_after = self.progress.evaluated
+            self.videos.start("train", self.progress.update, self.env)
+
+    def _keep(self, action: torch.Tensor) -> None:
+        self._actions.append(action.cpu() if self.env.batch.device == "cpu" else action)
+        if self.rollout.ended:
+            lengths = self._lengths()
+            for _ in range(len(self._actions) - (max(lengths.max(), 0) if self._can_repeat(lengths) else 0)):
+                self._actions.popleft()
+
+    def _lengths(self) -> np.ndarray:
+        """Of the unfinished episodes, and -1 where there is none."""
+        return np.where(self.rollout.running, self.rollout.lengths, -1)
+
+    def _can_repeat(self, lengths: np.ndarray) -> bool:
+        seeds = self.env.batch.seeds
+        together = seeds == "batch" and (lengths == lengths[0]).all()
+        return not self.env.cfg.real and (seeds == "episode" or bool(together))
 
     def state(self) -> Any:
-        return {"taken": np.array(self._taken).tolist(), "next": self._decided and self._decided().tolist()}
+        self.controller.graphs.check()
+        lengths = self._lengths()
+        actions = [action.cpu() for action in self._actions if self._can_repeat(lengths)]
+        return {
+            "started": self.rollout.started,
+            "numbers": self.rollout.numbers,
+            "lengths": lengths,
+            "actions": torch.stack(actions) if actions else [],
+            "next": self._decided and self._decided(),
+            "controller": self.controller.state(),
+        }
 
     def restore(self, state: Any) -> None:
-        """Older checkpoints hold the list of taken actions alone."""
-        taken, decided = (state, None) if isinstance(state, list) else (state["taken"], state["next"])
-        self._steps, self._decided = self._rollout(), None
-        if not taken:
-            return
-        if self.env.cfg.real or not (seen := self._repeat(np.array(taken, np.float32))):
-            log.warning("The unfinished episode cannot be rebuilt in this environment, so a new one begins.")
-            self.experience.cut()
-            self._taken = []
-            self._to_repeat.clear()
-            self._steps = self._rollout()
-        elif decided:
-            self.remember([0], [seen])
-            self._decided = lambda: np.array(decided, np.float32)
+        if isinstance(state, list) or "taken" in state:
+            state = self._from_format_1(state)
+        rollout, lengths = self.rollout, state["lengths"]
+        rollout.started, lost = state["started"], lengths >= 0
+        if lost.any() and self._can_repeat(lengths) and len(state["actions"]) >= lengths.max():
+            lost &= ~self._repeat(lengths, state["numbers"], state["actions"])
+            self.controller.restore(state["controller"])
+        if lost.any():
+            log.warning(
+                f"{lost.sum()} unfinished episode(s) cannot be rebuilt in this environment. Their steps are kept, "
+                "as if a time limit had ended them, and new episodes begin."
+            )
+            rollout.running &= ~lost
+        elif self.env.batch.seeds == "first":
+            log.warning(
+                "This environment cannot be put back as it was, so other episodes follow than without the stop."
+            )
+        elif state["next"] is not None:
+            self.controller.remember(rollout.observation)
+            self._decided = lambda: state["next"]
 
-    def _repeat(self, actions: np.ndarray) -> Observation | None:
-        """The observation that `actions` lead to, if it is the one that the replay buffer ends with."""
-        self._to_repeat.extend(actions)
-        for step in islice(self._steps, len(actions)):
-            if step.done:
-                return None
-        replay, seen = self.experience.online, step.next_observation or {}
-        newest = replay.rows(replay.written - 1, replay.written)
-        return (
-            seen
-            if all(np.array_equal(newest[key][0], seen[key]) for key in replay.spec.observations)
-            else None
-        )
+    def _repeat(self, lengths: np.ndarray, numbers: np.ndarray, actions: Any) -> np.ndarray:
+        """Play the unfinished episodes again, so that all end now. Returns which reached the stored observation."""
+        rollout = self.rollout
+        for left in reversed(range(lengths.max() + 1)):
+            if len(which := np.flatnonzero(lengths == left)):
+                rollout.restart(which, numbers[which])
+            if left:
+                self._actions.append(actions[-left])
+                if rollout.running.any():
+                    self.controller.remember(rollout.observation)
+                    rollout.step(actions[-left])
+        stored, same = self.experience.online.newest_observation(self.env.count)
+        for key, value in stored.items():
+            same &= (value.cpu() == rollout.observation[key].cpu()).reshape(len(same), -1).all(1).numpy()
+        return rollout.running & (rollout.lengths == lengths) & (same | (lengths == 0))
+
+    def _from_format_1(self, state: Any) -> dict[str, Any]:
+        """One environment. The oldest checkpoints hold the list of its actions alone."""
+        taken, decided = (state, None) if isinstance(state, list) else (state["taken"], state["next"])
+        return {
+            "started": self.progress.episode + bool(taken),
+            "numbers": np.array([self.progress.episode]),
+            "lengths": np.array([len(taken) or -1]),
+            "actions": torch.tensor(taken)[:, None] if taken else [],
+            "next": decided and np.array(decided, np.float32),
+            "controller": self.controller.state(),
+        }

@@ -1,14 +1,23 @@
 """Where collected steps go, whichever source they come from."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict
 
 from canter.agents.base import Agent
 from canter.buffers.replay import Replay
+from canter.buffers.replays import Replays
 from canter.cfgs.resolve import collects
 from canter.cfgs.train import TrainConfig
-from canter.envs.rollout import Step
+from canter.envs.rollout import EpisodeStats
+
+MOST_ROWS = 32  # for the episodes that end in one step; more than this share rows, which hold their means
 
 
 @dataclass
@@ -33,36 +42,57 @@ class Budget(NamedTuple):
 
 
 class Experience:
-    """Stores steps, counts them and logs their episodes. Steps come in order, one episode at a time."""
+    """Stores steps, counts them and logs their episodes."""
 
-    def __init__(self, cfg: TrainConfig, agent: Agent, progress: Progress, expected_rows: int) -> None:
-        self.cfg, self.agent, self.progress = cfg, agent, progress
-        self.online = Replay(agent.spec, cfg.buffer_size, expected_rows)
-        self.interventions = Replay(agent.spec, cfg.buffer_size)
+    def __init__(
+        self, cfg: TrainConfig, agent: Agent, progress: Progress, online: Replay, episode_steps: int | None
+    ) -> None:
+        """`episode_steps` is the environment's time limit."""
+        self.cfg, self.agent, self.progress, self.online = cfg, agent, progress, online
+        self.interventions = Replay(agent.spec, cfg.buffer_size, device=str(online.device))
         self.log: Callable[[dict[str, float]], None] = lambda row: None
-        self.in_episode = self._in_intervention = False
+        self.buffers = Replays(online, self.interventions)
+        # Side by side, episodes end late and all at once. Their steps say how many one environment would have played.
+        self._episode_steps = episode_steps if (cfg.num_envs or 1) > 1 else None
 
     @property
     def replays(self) -> dict[str, Replay]:
         return {"online": self.online, "interventions": self.interventions}
 
     @property
-    def warming_up(self) -> bool:
-        if self.cfg.random_steps is None:
-            return self.progress.episode < self.cfg.random_episodes
-        return self.progress.env_step < self.cfg.random_steps
+    def episodes(self) -> int:
+        """The count for schedules that go by episodes, which keeps their pace for any number of environments."""
+        progress = self.progress
+        return max(progress.episode, progress.env_step // self._episode_steps if self._episode_steps else 0)
+
+    @property
+    def warmup_steps(self) -> float:
+        """The step at which the warm-up ends, as far as is known now."""
+        cfg = self.cfg
+        if cfg.random_steps is not None:
+            return cfg.random_steps
+        if self.progress.episode >= cfg.random_episodes:
+            return 0
+        return cfg.random_episodes * self._episode_steps if self._episode_steps else math.inf
 
     @property
     def acts_uniformly(self) -> bool:
         """A policy that has already learnt something explores better than chance, so it plays the warm-up."""
         pretrained = self.cfg.offline_steps or self.cfg.checkpoint
-        return self.agent.uniform_warmup and self.warming_up and not pretrained
+        return self.agent.uniform_warmup and self.progress.env_step < self.warmup_steps and not pretrained
 
     @property
     def budget(self) -> Budget:
         if self.cfg.num_steps is None:
             return Budget(self.progress.episode, self.cfg.num_episodes, "episodes")
         return Budget(self.progress.env_step, self.cfg.num_steps, "steps")
+
+    @property
+    def completion(self) -> Budget:
+        """Of the current phase."""
+        if self.progress.update < self.cfg.offline_steps or not collects(self.cfg):
+            return Budget(self.progress.update, self.cfg.offline_steps, "updates")
+        return self.budget
 
     @property
     def complete(self) -> bool:
@@ -75,53 +105,47 @@ class Experience:
         decisions = self.progress.earning_decisions
         return self.cfg.offline_steps + (int(decisions * self.cfg.agent.utd_ratio + 1e-6) if decisions else 0)
 
-    def add(self, step: Step) -> None:
-        progress, warmup = self.progress, self.warming_up
-        progress.env_step += step.env_steps
-        if step.next_observation is None:
-            progress.physics_errors += 1
-        else:
-            transition = (step.action, step.reward, step.next_observation, step.terminated, step.intervened)
-            if not self.in_episode:
-                self.online.begin(step.observation)
-            self.online.add(*transition)
-            if step.intervened:
-                if not self._in_intervention:
-                    self.interventions.begin(step.observation)
-                self.interventions.add(*transition)
-            progress.learning_decisions += not warmup
-        self.agent.observe(step.reward, step.done, warmup)
-        self.in_episode, self._in_intervention = not step.done, step.intervened and not step.done
-        progress.episode += step.done
-        if step.done or self.cfg.agent.update_every == "step" or self.complete:
+    def add(self, steps: TensorDict, ended: Sequence[EpisodeStats]) -> None:
+        """`steps` are laid out as in `envs.rollout`, and `ended` are the episodes that they end."""
+        progress, after, episodes = self.progress, steps["next"], self.episodes
+        env_steps, diverged = after["env_steps"].numpy(), after["diverged"].numpy()
+        reached = progress.env_step + env_steps.cumsum()
+        warmup = reached - env_steps < self.warmup_steps
+        steps.set("warmup", torch.from_numpy(warmup[:, None]))
+        self.buffers.add(steps)
+        progress.env_step, progress.episode = int(reached[-1]), progress.episode + len(ended)
+        progress.physics_errors += int(np.count_nonzero(diverged))
+        progress.learning_decisions += len(warmup) - int(np.count_nonzero(warmup | diverged))
+        passed = self.episodes - episodes
+        self.agent.observe_batch(steps, 0 if warmup[-1] else passed)
+        if passed or self.cfg.agent.update_every == "step" or self.complete:
             progress.earning_decisions = progress.learning_decisions
-        if step.done:
-            self._log_episode(step)
+        for first in range(min(len(ended), MOST_ROWS)):
+            self._log_episodes(ended[first::MOST_ROWS])
 
-    def cut(self) -> None:
-        """The open episode will get no more steps. What it has is kept, as if a time limit had ended it."""
-        self.in_episode = self._in_intervention = False
-
-    def _log_episode(self, step: Step) -> None:
-        episode = step.episode
-        row = {"rollout/episodic_return": episode.episodic_return, "rollout/episode_length": episode.steps}
-        if episode.success is not None:
-            row["rollout/episodic_success"] = float(episode.success)
+    def _log_episodes(self, episodes: Sequence[EpisodeStats]) -> None:
+        steps = sum(episode.steps for episode in episodes)
+        row = {
+            "rollout/episodic_return": fmean(episode.episodic_return for episode in episodes),
+            "rollout/episode_length": steps if len(episodes) == 1 else steps / len(episodes),
+        }
+        if len(episodes) > 1:
+            row["rollout/episodes"] = len(episodes)
+        if any(episode.success is not None for episode in episodes):
+            row["rollout/episodic_success"] = fmean(bool(episode.success) for episode in episodes)
         if self.interventions.written:
-            row["rollout/intervention_rate"] = episode.interventions / max(episode.steps, 1)
+            row["rollout/intervention_rate"] = sum(episode.interventions for episode in episodes) / max(
+                steps, 1
+            )
         if self.progress.physics_errors:
             row["rollout/physics_errors"] = self.progress.physics_errors
         self.log(row)
 
-    def state(self) -> list[bool]:
-        return [self.in_episode, self._in_intervention]
-
-    def restore(self, state: list[bool]) -> None:
-        self.in_episode, self._in_intervention = state
-
 
 class ExperienceSource:
     """Where new experience comes from. This base is nowhere, as in an offline run."""
+
+    is_busy = False  # whether a real robot is within an episode, and so cannot be evaluated
 
     def __init__(self, experience: Experience) -> None:
         self.experience = experience
@@ -141,7 +165,7 @@ class ExperienceSource:
         return {}
 
     def state(self) -> Any:
-        """JSON for the checkpoint."""
+        """For the checkpoint: whatever `runs.packing` takes."""
 
     def restore(self, state: Any) -> None:
         """Called with the checkpoint's `state()`, after the agent and the buffers are loaded."""

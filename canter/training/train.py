@@ -13,20 +13,22 @@ import torch
 from omegaconf import DictConfig
 
 from canter.agents.networks.pretrained import fetch_pretrained
+from canter.agents.optim import average_over_ranks
+from canter.buffers.hub import pinned
 from canter.cfgs.resolve import check_plan, collects, fill_budget, resolve
 from canter.cfgs.train import TrainConfig
 from canter.logs.logger import Logger, messages
 from canter.logs.trackers import check_installed
-from canter.runs.finetuning import start_from
+from canter.runs.finetuning import inherited, start_from
 from canter.runs.folder import RunFolder, check_unused, new_run_dir
 from canter.runs.resume import check_can_start, resumed_config
 from canter.runs.run import Run
 from canter.runs.state import TrainingState
 from canter.training.loop import Loop
-from canter.training.parts import Parts
 from canter.training.ranks import Ranks
+from canter.training.setup import Parts, set_up
 from canter.utils import signals
-from canter.utils.devices import pick_device
+from canter.utils.devices import own_randomness, pick_device, reusing_freed_memory
 from canter.utils.errors import CanterError
 from canter.utils.files import write_atomic
 
@@ -57,28 +59,34 @@ def train(config: DictConfig | TrainConfig) -> Run:
         check_plan(cfg)
         check_installed(cfg)
         _use_machine(cfg, cleanup)
+        trained_on = Run(run_dir).spec if resuming else None
+        if cfg.dataset.given and not resuming:
+            cfg.dataset = pinned(cfg.dataset)
+        if cfg.checkpoint is not None and not resuming:
+            cfg, trained_on = inherited(cfg)
 
         with signals.interruptible():
-            parts = Parts(cfg, ranks, cleanup)
+            parts = set_up(cfg, ranks, cleanup, trained_on)
         ranks.highest(0)  # every rank has looked at the folder before rank 0 fills it
-        if resuming:
-            state = TrainingState(parts, run_dir, folder)
-        else:
+        if not resuming:
             _start(parts)
-            folder = _claim(run_dir, ranks, cleanup)
-            state = TrainingState(parts, run_dir, folder)
-            if folder is not None:
-                folder.create(cfg, parts.agent.spec)
+            if (folder := _claim(run_dir, ranks, cleanup)) is not None:
+                folder.create(parts.cfg, parts.agent.spec)
         if folder is not None:
             keep_messages_in(run_dir)
+        state = TrainingState(
+            parts.experience, parts.source, parts.dataset.source if parts.dataset else None, ranks, folder
+        )
         if resuming and not state.restore():
             _start(parts)
+        for optimiser in state.attributes.optimisers() if ranks.count > 1 else ():
+            average_over_ranks(optimiser)
 
         if folder is None:
-            Loop(parts, state, None).run()
+            Loop(parts.source, parts.batches, parts.evaluator, state, None).run()
         else:
-            folder.begin_attempt(cfg, changes)
-            _summarise(parts, notes)
+            folder.begin_attempt(parts.cfg, changes)
+            _summarise(parts, ranks, notes)
             _run_and_record(parts, state, folder)
         ranks.highest(0)
     return Run(run_dir)
@@ -93,6 +101,7 @@ def _claim(run_dir: Path, ranks: Ranks, cleanup: ExitStack) -> RunFolder | None:
 
 
 def _use_machine(cfg: TrainConfig, cleanup: ExitStack) -> None:
+    """Whatever this changes in the process is undone when the run ends."""
     cfg.device = cfg.agent.device = pick_device(cfg.device)
     cfg.threads = cfg.threads or min(torch.get_num_threads(), MAX_AUTO_THREADS)
     cfg.run_name = cfg.run_name or f"{cfg.agent.name}-{time.strftime('%Y-%m-%d_%H-%M-%S')}"
@@ -104,6 +113,9 @@ def _use_machine(cfg: TrainConfig, cleanup: ExitStack) -> None:
     torch.backends.cudnn.deterministic = True
     if cfg.device.startswith("cuda:"):
         cleanup.enter_context(torch.cuda.device(cfg.device))
+    if cfg.device == "cpu":
+        cleanup.enter_context(reusing_freed_memory())
+    cleanup.enter_context(own_randomness(cfg.seed, torch.device(cfg.device)))
 
 
 def _start(parts: Parts) -> None:
@@ -116,8 +128,8 @@ def _start(parts: Parts) -> None:
     fetch_pretrained(agent, resumed=checkpoint is not None)
 
 
-def _summarise(parts: Parts, notes: list[str]) -> None:
-    cfg, agent, progress = parts.cfg, parts.agent, parts.progress
+def _summarise(parts: Parts, ranks: Ranks, notes: list[str]) -> None:
+    cfg, agent, progress = parts.cfg, parts.agent, parts.experience.progress
     seen = ", ".join(f"{key} {list(feature.shape)}" for key, feature in agent.spec.observations.items())
     weights = sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
     _, total, unit = parts.experience.budget
@@ -125,17 +137,16 @@ def _summarise(parts: Parts, notes: list[str]) -> None:
         f"{total:,} {unit}"
     ] * collects(cfg)
     log.info(f"agent    {cfg.agent.name}, {weights:,} weights, batch {cfg.agent.batch_size}, seed {cfg.seed}")
+    copies = f"{cfg.num_envs} x " if cfg.num_envs != 1 else ""
     log.info(
-        f"env      {cfg.env.label}: {seen} -> {agent.spec.action_dim} actions, repeat {cfg.env.action_repeat}"
+        f"env      {copies}{cfg.env.label}: {seen} -> {agent.spec.action_dim} actions, repeat {cfg.env.action_repeat}"
     )
     if parts.dataset is not None:
         held_out = len(parts.dataset.valid) if parts.dataset.valid is not None else 0
         log.info(f"dataset  {len(parts.dataset.train):,} steps to train on, {held_out:,} held out")
     log.info(f"budget   {', then '.join(budget)}")
     compiled = "compiled" if cfg.compile else "not compiled"
-    log.info(
-        f"machine  {parts.ranks.count} x {cfg.device}, {cfg.threads} threads, {cfg.precision}, {compiled}"
-    )
+    log.info(f"machine  {ranks.count} x {cfg.device}, {cfg.threads} threads, {cfg.precision}, {compiled}")
     log.info(f"folder   {cfg.run_dir}")
     if progress.update or progress.env_step:
         log.info(f"Resuming at step {progress.env_step:,}, update {progress.update:,}.")
@@ -147,14 +158,14 @@ def _summarise(parts: Parts, notes: list[str]) -> None:
 
 def _run_and_record(parts: Parts, state: TrainingState, folder: RunFolder) -> None:
     """Run the loop, and leave the folder saying how it ended."""
-    logger = Logger(parts.cfg, folder.dir, folder.status["id"], parts.progress, state.metrics_size)
-    loop = Loop(parts, state, logger)
-    parts.experience.log = loop.log
+    logger = Logger(parts.cfg, folder.dir, folder.status["id"], parts.experience.progress, state.metrics_size)
+    loop = Loop(parts.source, parts.batches, parts.evaluator, state, logger)
+    parts.experience.log, parts.evaluator.on_figure = loop.log, logger.media
     parts.videos.on_video = lambda kind, path: logger.media(f"{kind}/video", path)
     again = f"To continue: canter train {shlex.quote(f'run_dir={_quoted(folder.dir)}')} resume=true"
     try:
         loop.run()
-        folder.update(state="finished", progress=parts.completion._asdict())
+        folder.update(state="finished", progress=parts.experience.completion._asdict())
         _draw_curves(folder.dir, logger)
     except KeyboardInterrupt as stop:
         folder.update(state="interrupted", error=str(stop) or "stopped without a last checkpoint")
@@ -173,7 +184,7 @@ def _run_and_record(parts: Parts, state: TrainingState, folder: RunFolder) -> No
         raise
     finally:
         logger.close(failed=folder.status["state"] == "failed")
-    if not parts.progress.update:
+    if not parts.experience.progress.update:
         log.warning("The warm-up took the whole budget, so nothing was learnt. Lower random_episodes.")
     log.info(f"curves   {folder.dir / 'curves.png'}")
     log.info(f"policy   {Run(folder.dir).checkpoint() / 'policy.safetensors'}")
