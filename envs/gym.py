@@ -143,10 +143,14 @@ def check_wrappers(wrappers: Iterable[Any]) -> None:
         )
         for name in (kind.__name__ for kind in type(wrapper).__mro__):
             if name in _NORMALISERS and is_running:
-                raise CanterError(
-                    f"{name} keeps running statistics that canter cannot save, evaluate or deploy. Leave it out. "
-                    + _NORMALISERS[name]
-                )
+                raise cannot_keep(name)
+
+
+def cannot_keep(normaliser: str) -> CanterError:
+    return CanterError(
+        f"{normaliser} keeps running statistics that canter cannot save, evaluate or deploy. Leave it out. "
+        + _NORMALISERS[normaliser]
+    )
 
 
 class Gym(Simulator):

@@ -7,7 +7,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from canter.envs.batch import UNDEFINED
-from canter.envs.gym import GymConfig, action_bounds, check_wrappers, time_limits, wrappers_of
+from canter.envs.gym import GymConfig, action_bounds, cannot_keep, check_wrappers, time_limits, wrappers_of
 from canter.envs.native import NativeBatch, Observation, OwnRandomness, Transition, where
 from canter.envs.rendering import CannotRender
 from canter.utils.errors import CanterError
@@ -22,6 +22,10 @@ class Vector(NativeBatch):
         check_wrappers(
             [*wrappers_of(env), *(each for sub in getattr(inner, "envs", ()) for each in wrappers_of(sub))]
         )
+        if isinstance(inner, AsyncVectorEnv):  # its environments are in other processes
+            for name, mark in ("NormalizeObservation", "obs_rms"), ("NormalizeReward", "return_rms"):
+                if any(inner.call("has_wrapper_attr", mark)) and any(inner.get_attr("update_running_mean")):
+                    raise cannot_keep(name)
         declared = getattr(inner, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = getattr(declared, "value", declared)
         # Without shared memory, Gymnasium's workers reset once more at the step after an ending, whatever is asked.

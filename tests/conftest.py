@@ -34,3 +34,10 @@ def private_caches():
         os.environ["XDG_CONFIG_HOME"] = f"{folder}/config"
         os.environ.setdefault("MPLCONFIGDIR", str(Path.home() / ".cache" / "matplotlib"))
         yield
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing a run's curves takes longer than a short run itself."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *arguments, **options: None)
+    monkeypatch.setattr("canter.training.train._draw_curves", lambda *arguments: None)
