@@ -168,7 +168,7 @@ def test_a_damaged_status_keeps_the_id_and_the_changed_settings(run):
 
 def test_a_damaged_metrics_line_costs_only_its_row(run, original):
     first, *rest = (run / "metrics.jsonl").read_bytes().splitlines(keepends=True)
-    (run / "metrics.jsonl").write_bytes(b"".join([b"\xff" * (len(first) - 1) + b"\n", *rest]))
+    (run / "metrics.jsonl").write_bytes(b"".join([first[:9] + b"\xff" * 999 + b"\n", *rest]))
     assert Run(run).score == Run(original).score
     rows = train(run, "resume=true", "num_episodes=7").rows()
     assert rows[: len(rest)] == Run(original).rows()[1:] and rows[-1]["update"] == 25

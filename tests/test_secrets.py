@@ -139,7 +139,7 @@ def test_no_file_of_a_run_holds_a_credential(tmp_path, monkeypatch):
     )
 
     def leaks():
-        files = [path for path in folder.rglob("*") if path.is_file() and path.name != "train.log"]
+        files = [path for path in folder.rglob("*") if path.is_file()]
         words = (b"has-expired", b"typed-by-hand", SECRET.encode())
         return [path.name for path in files if any(word in path.read_bytes() for word in words)]
 

@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> None:
         "--token",
         type=Path,
         metavar="FILE",
-        help=f"with HOST:PORT, a copy of the run's {TOKEN_FILE} (default: ./{TOKEN_FILE})",
+        help=f"with HOST:PORT, a copy of the {TOKEN_FILE} that the learner names (default: ./{TOKEN_FILE})",
     )
     add("--hz", type=float, help="decisions per second (default: learner.actor_hz)")
     add("--device", default="cpu", help="cpu (the default) or cuda")
@@ -74,7 +74,7 @@ def _find(given: argparse.Namespace, log: logging.Logger) -> tuple[Path, str | N
         token_file, address = given.token or Path(TOKEN_FILE), given.learner
         if not token_file.exists():
             raise CanterError(
-                f"{token_file} is missing. Copy {TOKEN_FILE} from the learner's run, and set --token."
+                f"{token_file} is missing. Copy the {TOKEN_FILE} that the learner names as it starts, and set --token."
             )
     else:
         token_file, address, deadline = (

@@ -14,8 +14,10 @@ from pathlib import Path
 import colorlog
 from tqdm import tqdm
 
+from canter.cfgs.secrets import redacted
 from canter.cfgs.train import TrainConfig
 from canter.logs.trackers import TensorBoard, Tracker, WandB
+from canter.runs.metrics import size_at_checkpoint
 from canter.training.experience import Progress
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,11 @@ class _AboveBar(logging.StreamHandler):
             super().emit(record)
 
 
+class _Redacting(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redacted(super().format(record))
+
+
 @contextmanager
 def messages() -> Iterator[Callable[[Path], None]]:
     """Show canter's messages in colour. Yields a function that also puts them all in a folder's train.log."""
@@ -42,7 +49,7 @@ def messages() -> Iterator[Callable[[Path], None]]:
 
     def keep_in(folder: Path) -> None:
         file = logging.FileHandler(folder / "train.log", encoding="utf-8")
-        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        file.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s"))
         files.callback(file.close)
         held.setTarget(file)
         held.flush()
@@ -64,7 +71,7 @@ class Logger:
         self.progress, self.verbose = progress, cfg.verbose
         self._started = time.monotonic() - progress.elapsed_time
         self._file = (folder / "metrics.jsonl").open("ab")
-        self._file.truncate(min(size, self._file.tell()))
+        self._file.truncate(size_at_checkpoint(folder / "metrics.jsonl", size, progress.elapsed_time))
         self._trackers: list[Tracker] = []
         if cfg.use_wandb:
             self._guarded("W&B", lambda: self._trackers.append(WandB(cfg, folder, run_id)))
