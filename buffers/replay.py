@@ -22,6 +22,7 @@ from canter.utils.spec import Feature, Spec, Window
 # On the host, wherever the rows are. `back` and `forward` are the distances to a row's neighbours, or 0 for none.
 # `step_rows` is a ring of its own: the row that each step led to.
 _INDEX = {"stream": np.int32, "back": np.int32, "forward": np.int32, "step_rows": np.int64}
+MAX_DISTANCE = np.iinfo(np.int32).max
 MAX_REDRAWS = 1000
 
 
@@ -90,7 +91,7 @@ class Replay:
         self._make_room_for(streams)
         previous = self._newest[streams]
         begins = steps["is_init"].numpy()[:, 0]
-        orphaned = previous < max(self.written + 2 * count - self.capacity, self._floor)
+        orphaned = previous < max(self.written + 2 * count - min(self.capacity, MAX_DISTANCE), self._floor)
         is_one_stream = count > 1 and streams[0] == streams[-1]
         if is_one_stream:
             orphaned[1:] = False

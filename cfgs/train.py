@@ -64,9 +64,7 @@ class TrainConfig(Config):
         "Where replay lives; auto is the learner's device if the simulator is on a GPU.",
         choices=("auto", "cpu", "learner"),
     )
-    buffer_size: int = option(
-        10_000_000, "Observations that the replay buffer holds at most.", ge=64, lt=2**31
-    )
+    buffer_size: int = option(10_000_000, "Observations that the replay buffer holds at most.", ge=64)
     demo_share: float = option(0.5, "Share of each batch from the dataset and interventions.", gt=0, lt=1)
     prefetch: int = option(5, "Batches prepared ahead while many updates are owed.", ge=0, le=1000)
     data_workers: int = option(0, "Processes that prepare offline batches; 0 uses a thread.", ge=0, le=256)

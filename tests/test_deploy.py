@@ -77,8 +77,8 @@ def test_a_compiled_policy_acts_the_same(tmp_path, agent, caplog):
     run = imitate(tmp_path, agent, "env=none", "agent.obs_types=[state]")
     with caplog.at_level("INFO"):
         compiled = play(load_policy(run, compile=True))
-    assert "Compiling the" in caplog.text
-    assert "cannot be compiled" not in caplog.text
+    assert "Compiling " in caplog.text
+    assert "runs as it is" not in caplog.text
     np.testing.assert_allclose(compiled, play(load_policy(run)), atol=1e-4)
 
 

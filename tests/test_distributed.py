@@ -25,10 +25,10 @@ SCRIPT = """
 import os, signal, sys, time
 from pathlib import Path
 import psutil, safetensors.torch
-from canter.agents.base import Agent
+from canter.agents.imitation import Imitator
 from canter.cli import main
 
-rank, update = os.environ["RANK"], Agent.update
+rank, update = os.environ["RANK"], Imitator.update
 def watched(agent, batch):
     metrics = update(agent, batch)
     state = {key: value.contiguous() for key, value in agent.state_dict().items()}
@@ -40,7 +40,7 @@ def watched(agent, batch):
             process.send_signal(signal.SIGTERM)
         time.sleep(0.5)
     return metrics
-Agent.update = watched
+Imitator.update = watched
 time.sleep(2 * int(rank))
 main(["train", *sys.argv[1:]])
 """

@@ -12,8 +12,9 @@ from imitation_support import column, imitate, made, settings
 from support import assert_same_weights, train, weights
 
 from canter import CanterError, load_config, load_policy
-from canter.agents.base import Agent, observation_at
+from canter.agents.base import observation_at
 from canter.agents.common.building import build_agent
+from canter.agents.imitation import Imitator
 from canter.agents.networks import pretrained
 from canter.cfgs.resolve import resolve
 from canter.deploy.loading import load_trained
@@ -50,7 +51,7 @@ def test_an_instruction_a_goal_or_a_camera_decides_the_action(tmp_path, agent, h
 @pytest.mark.parametrize("agent", ["diffusion", "unet", "act"])
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, agent, monkeypatch):
     options = [*EVERYTHING, "eval_every_updates=4", *["agent.dropout=0.1"] * (agent == "act")]
-    whole, update = imitate(tmp_path / "whole", agent, *options), Agent.update
+    whole, update = imitate(tmp_path / "whole", agent, *options), Imitator.update
 
     def stopping(self, batch):
         if self.counters["updates"] == 2:
@@ -58,7 +59,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, agent, monkeypatch):
         return update(self, batch)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Agent, "update", stopping)
+        patch.setattr(Imitator, "update", stopping)
         imitate(tmp_path / "broken", agent, *options)
     monkeypatch.setattr(pretrained, "encode_texts", None)  # each instruction was encoded once, at the start
     resumed = train(tmp_path / "broken", "resume=true")

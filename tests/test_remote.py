@@ -213,9 +213,9 @@ def test_a_damaged_piece_is_refused_or_else_decodes_to_finite_steps(rig, data):
         header = pieces.check(bytes(piece), spec, 1)
     except pieces.Refused:
         return
-    steps = list(pieces.decode(bytes(piece), spec))
+    steps, _ = pieces.decode(bytes(piece), spec, 0, True)
     assert len(steps) == header.steps == 5
-    assert np.isfinite([[*step.observation["state"], *step.action, step.reward] for step in steps]).all()
+    assert steps.isfinite().all()
 
 
 JSON = st.recursive(

@@ -19,9 +19,7 @@ def main(arguments: list[str]) -> None:
     number = run.checkpoint(options.checkpoint).name
 
     from canter.deploy.export import PROGRAM, export
-    from canter.runs.resume import policy_settings
 
-    policy_settings(run, options.trust)  # registers an outside agent
-    out = export(run, options.out, number)
+    out = export(run, options.out, number, options.trust)
     print(f"Exported checkpoint {number}. Load it with canter.load_policy({str(out)!r}),")
     print(f"or without canter with torch.export.load({str(out / PROGRAM)!r}).")

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from canter.agents.base import Policy
+from canter.cfgs.secrets import storable
 from canter.deploy.loading import DESCRIPTION, load_trained
 from canter.runs.checkpoints import POLICY
 from canter.runs.run import FORMAT_VERSION, Run
@@ -31,7 +32,7 @@ def export(run: Run, out: Path, checkpoint: str | int = "best", trust: bool = Fa
         "history": policy.n_obs_steps,
         "ensemble_decay": policy.ensemble_decay,
         "spec": dataclasses.asdict(spec),
-        "agent": dataclasses.asdict(cfg),
+        **storable({"agent": dataclasses.asdict(cfg)}),
     }
     staging = out.with_name(f".{out.name}.{os.getpid()}.partial")
     try:

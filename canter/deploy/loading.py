@@ -10,10 +10,12 @@ from canter.agents.common.building import build_policy
 from canter.agents.config import AgentConfig
 from canter.cfgs.registry import AGENTS
 from canter.cfgs.resolve import from_dict
+from canter.cfgs.secrets import restored
 from canter.deploy.policy import DeployedPolicy
 from canter.runs.checkpoints import POLICY
-from canter.runs.resume import saved_config
+from canter.runs.resume import policy_settings
 from canter.runs.run import Run, check_version
+from canter.runs.trust import check_named
 from canter.runs.weights import load_tensors, load_weights
 from canter.utils.devices import pick_device, randomness_kept
 from canter.utils.errors import CanterError
@@ -31,13 +33,10 @@ class Trained(NamedTuple):
 
 
 def load_trained(run: Run, checkpoint: str | int, device: str, trust: bool = False) -> Trained:
-    settings = run.config["agent"]
-    if settings.get("kind") not in AGENTS:
-        saved_config(run)  # imports the run's plugins, which may need its simulator
-    return _load(settings, run.spec, run.checkpoint(checkpoint), device)
+    return _load(policy_settings(run, trust), run.spec, run.checkpoint(checkpoint), device)
 
 
-def _load_exported(folder: Path, device: str) -> Trained:
+def _load_exported(folder: Path, device: str, trust: bool) -> Trained:
     path = folder / DESCRIPTION
     try:
         description = read_json(path)
@@ -49,7 +48,9 @@ def _load_exported(folder: Path, device: str) -> Trained:
             )
     except (ValueError, KeyError, TypeError) as error:
         raise CanterError(f"{path} does not describe a policy: {error!r}") from None
-    return _load(settings, spec, folder, device)
+    if not trust:
+        check_named({"agent": settings}, {}, folder)
+    return _load(restored({"agent": settings})["agent"], spec, folder, device)
 
 
 def _load(settings: dict[str, Any], spec: Spec, folder: Path, device: str) -> Trained:
@@ -79,4 +80,4 @@ def load_policy(
         return DeployedPolicy(load_trained(Run(folder), checkpoint, device, trust).policy, compile)
     if checkpoint != "best":
         raise CanterError(f"{folder} is an exported policy, which has only one checkpoint.")
-    return DeployedPolicy(_load_exported(folder, device).policy, compile)
+    return DeployedPolicy(_load_exported(folder, device, trust).policy, compile)

@@ -13,6 +13,7 @@ import yaml
 
 from canter.cfgs.registry import AGENTS, ENVS
 from canter.cfgs.resolve import from_dict
+from canter.cfgs.secrets import restored, storable
 from canter.cfgs.train import TrainConfig
 from canter.remote.pieces import Refused
 from canter.remote.protocol import MAX_MESSAGE_BYTES
@@ -99,12 +100,13 @@ def for_actors(cfg: TrainConfig) -> dict[str, Any]:
     agent: dict[str, Any] = dataclasses.asdict(cfg.agent) | _OWN
     if "vision" in agent:  # a model's config can name code to fetch, so an actor reads its own trunk's
         agent["vision"]["architecture"] = None
-    return {
+    settings = {
         "agent": agent,
         "env": dataclasses.asdict(cfg.env),
         "learner": {"actor_hz": cfg.learner.actor_hz, "max_lead": cfg.learner.max_lead},
         "operator": cfg.operator,
     }
+    return storable(settings)  # an actor has to bring its own credentials
 
 
 def needing_consent(cfg: TrainConfig) -> dict[str, Any]:
@@ -149,7 +151,7 @@ def own_settings(arguments: Sequence[str]) -> dict[str, Any]:
     plugins = own.pop("plugins", [])
     for source in plugins if isinstance(plugins, list) else [plugins]:
         import_source(str(source), "plugins")
-    return own
+    return restored(own)
 
 
 def accept(config: str, own: dict[str, Any]) -> TrainConfig:

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from canter.buffers.dataset_config import as_trained
 from canter.cfgs.compose import load_config
 from canter.cfgs.registry import AGENTS, ENVS, SHARED_WITH_AGENT, outside_source
 from canter.cfgs.resolve import from_dict, resolve
@@ -46,7 +47,7 @@ def saved_config(run: Run, trust: bool = False, overrides: dict[str, Any] | None
     )
     for source in _plugins(named):
         import_source(source, "plugins")
-    return _typed(_admitted(settings, named, run, trust))
+    return _typed(_admitted(settings, named, run, trust), run)
 
 
 def policy_settings(run: Run, trust: bool = False) -> Settings:
@@ -76,7 +77,7 @@ def resumed_config(asked: TrainConfig, run: Run) -> tuple[TrainConfig, dict[str,
     named = with_changes({}, storable(requests))
     settings = earlier | {key: named[key] for key in named.keys() & {"operator"}}
     settings = _admitted(settings, named, run, asked.trust)
-    cfg = _typed(settings)
+    cfg = _typed(settings, run)
     saved, notes = _values(cfg), []
     changes = {key: _at(settings, key) for key in saved if _at(settings, key) != _at(earlier, key)}
     for key, value in requests.items():
@@ -100,7 +101,7 @@ def resumed_config(asked: TrainConfig, run: Run) -> tuple[TrainConfig, dict[str,
     if "num_episodes" in asked.typed_keys and asked.num_steps is None:
         changes["num_steps"] = None  # or it would still replace num_episodes
     changes = storable(changes)
-    cfg = _typed(with_changes(settings, changes))
+    cfg = _typed(with_changes(settings, changes), run)
     cfg.run_dir, cfg.resume = str(run.dir), True
     kept = {key: value for key, value in run.status.get("changes", {}).items() if key not in changes}
     return cfg, kept | changes, notes  # in the order in which they apply
@@ -139,7 +140,9 @@ def _admitted(settings: Settings, named: Settings, run: Run, trust: bool) -> Set
     return settings
 
 
-def _typed(settings: Settings) -> TrainConfig:
+def _typed(settings: Settings, run: Run) -> TrainConfig:
+    spec = run.spec if (run.dir / "spec.json").exists() else None
+    settings = {**settings, "dataset": as_trained(settings.get("dataset", {}), spec)}
     cfg = from_dict({**restored(settings), "trust": False})
     check_options(cfg)  # the file may have been edited
     return cfg
