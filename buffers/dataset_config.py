@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from canter.utils.options import option
+from canter.utils.options import Config, option
 from canter.utils.spec import Spec
 
 
@@ -21,7 +21,7 @@ def advise(prefix: str, message: object) -> str:
 
 
 @dataclass
-class PartConfig:
+class PartConfig(Config):
     """One dataset: the only one, or a part of a mix."""
 
     path: str | None = option(None, "A dataset's folder or file, or a Hugging Face id.", path=True)

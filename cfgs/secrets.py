@@ -164,6 +164,7 @@ def _reference(secret: str | int) -> str:
     holders = [name for name, value in os.environ.items() if value == secret and re.fullmatch(r"\w+", name)]
     # The shell's own variables equal a weak password by chance, and differ on the next machine.
     holders = [name for name in holders if name not in ("_", "USER", "LOGNAME", "USERNAME", "HOSTNAME")]
+    holders = [name for name in holders if _is_secret_variable(name) or len(str(secret)) >= 8]
     name = min(holders, key=lambda name: (not _is_secret_variable(name), name), default=None)
     _seen[str(secret)] = reference = f"${{oc.env:{name or _keep(secret)}}}"
     return reference

@@ -95,6 +95,7 @@ class TorchRLBatch(NativeBatch):
         self.resets_by_mask = not (
             relays or any(isinstance(t, VecGymEnvTransform) for t in self.reader.transforms)
         )
+        self._has_reset_itself = False
         with OwnRandomness()(0):
             self.data = env.reset()
         example = self.reader.observation(self.data)
@@ -102,7 +103,9 @@ class TorchRLBatch(NativeBatch):
 
     def _reset_all(self, seeds: np.ndarray, anew: bool) -> Observation:
         self.env.set_seed(int(seeds[0]))
-        self.data = self.env.reset()
+        # Without a mask, TorchRL would put the observations that a simulator last reset to in place of the new ones.
+        everyone = self.data.empty().set("_reset", torch.ones_like(self.data["done"]))
+        self.data = self.env.reset(everyone if self._has_reset_itself else None)
         return self.read(self.reader.observation(self.data))
 
     def _reset_some(self, mask: np.ndarray, seeds: np.ndarray) -> Observation:
@@ -117,6 +120,7 @@ class TorchRLBatch(NativeBatch):
             after = self.env.step(data)["next"]
             self.data = self.env.step_mdp(data)
             return Transition(self.read(self.reader.observation(after)), *self.reader.scalars(after))
+        self._has_reset_itself = True
         data, self.data = self.env.step_and_maybe_reset(data)
         final, restarted = (self.read(self.reader.observation(each)) for each in (data["next"], self.data))
         return Transition(final, *self.reader.scalars(data["next"]), restarted)

@@ -235,6 +235,6 @@ def test_the_critic_can_see_what_the_policy_cannot(tmp_path, agent):
     assert {key: feature.shape for key, feature in policy.spec.observations.items()} == {"state": (2,)}
     assert policy({"state": [5, 7]}).shape == (1,)
     seen = np.concatenate([episode["state"][:1] for episode in load_replays(tmp_path)["online"].episodes()])
-    mean, std = (weights(run.dir)[f"policy/inputs.{name}"] for name in ("mean", "std"))
+    mean, std = (weights(run.dir)[f"policy/inputs.{name}"].numpy() for name in ("mean", "std"))
     np.testing.assert_allclose(mean, seen.sum(0) / 401, rtol=1e-5)
     np.testing.assert_allclose(std**2, (np.square(seen).sum(0) + 1) / 401 - np.square(mean), rtol=1e-3)

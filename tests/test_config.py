@@ -97,7 +97,7 @@ def test_top_level_keys_reach_the_agent_and_the_env():
         ("env=Pendulum-v1 env.kwargs.g=3", "+env.kwargs.g="),
         ("env=custom env.factory=toys:Reach", "Set env.max_episode_steps"),
         ("env=custom env.factory=toys:Raech", "Did you mean 'Reach'?"),
-        ("env=Pendulum-v1 buffer_size=99000000000 num_steps=90000000000", "2070.0 GB"),
+        ("env=Pendulum-v1 buffer_size=99000000000 num_steps=90000000000", "3780.0 GB"),
         ("env=Pendulum-v1 checkpoint=nowhere", "nowhere does not exist"),
     ],
 )

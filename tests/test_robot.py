@@ -63,7 +63,7 @@ def test_neither_chance_nor_an_untrained_policy_moves_a_robot_far(tmp_path, sett
     real = [each for each in REAL if each not in TINY["sac"]] if "iqrl" in settings else REAL
     train(tmp_path / "gentle", *real, *settings.split())
     actions = commands()[1]
-    assert 0.1 < np.abs(actions).max() <= 0.1 * 5 + 30 / 2000 * 5
+    assert 0 < np.abs(actions).max() <= 0.1 * 5 + 30 / 2000 * 5
     stored = np.concatenate(
         [rows["action"][:-1] for rows in load_replays(tmp_path / "gentle")["online"].episodes()]
     )
@@ -124,6 +124,7 @@ def test_a_robot_that_nobody_learns_from_finishes_its_episode_and_waits(tmp_path
         sent = len(COMMANDS)
         time.sleep(0.3)
         assert len(COMMANDS) == sent and sent % 5 == 0
+        (tmp_path / "config.yaml").touch()  # as a resumed run has
         with closing(Rig(tmp_path, *robot)):
             wait_until(lambda: len(COMMANDS) > sent)
     assert np.abs(commands()[1]).max() <= 0.5

@@ -111,14 +111,10 @@ def fetch(tensor: torch.Tensor) -> Callable[[], np.ndarray]:
     return wait
 
 
-def cpu_capabilities() -> Mapping[str, Any]:
-    return torch.cpu.get_capabilities()
-
-
 def has_fast_bf16(device: str) -> bool:
     if device != "cpu":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = cpu_capabilities()
+    capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from canter.agents.common.tracing import undone
 from canter.utils import signals
-from canter.utils.devices import cpu_capabilities, has_compiler
+from canter.utils.devices import has_compiler
 from canter.utils.files import write_atomic
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,6 @@ CPU_OPTIONS = {
     "aot_inductor.package": True,
     # The wrapper only calls the kernels. Optimising it would double the wait and gain nothing.
     "aot_inductor.compile_wrapper_opt_level": "O0",
-    "aot_inductor.enable_line_tables": False,
 }
 GPU_OPTIONS = {
     "deterministic": True,  # or timing picks the kernels
@@ -135,7 +134,7 @@ def _build(
 
     constants = [constant.tolist() for constant in graph.buffers()]
     layout = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]
-    machine = (torch.__version__, sorted(cpu_capabilities().items()), torch.get_num_threads())
+    machine = (torch.__version__, sorted(torch.cpu.get_capabilities().items()), torch.get_num_threads())
     digest = hashlib.sha256(repr((graph.code, constants, layout, machine, CPU_OPTIONS)).encode()).hexdigest()
     library = Path(
         os.environ.get("XDG_CACHE_HOME", "~/.cache"), "canter", "compiled", f"{digest}.pt2"
@@ -144,7 +143,9 @@ def _build(
     with filelock.FileLock(library.with_suffix(".lock")):  # of a sweep's jobs, one compiles and the rest wait
         if not _is_whole(library):
             log.info(f"Compiling {name}. This takes up to a minute, once for these settings.")
-            files = inductor.aot_compile(graph, tuple(inputs), options=CPU_OPTIONS)
+            has_tables = hasattr(inductor.config.aot_inductor, "enable_line_tables")  # which torch 2.11 lacks
+            quick = {"aot_inductor.enable_line_tables": False} if has_tables else {}
+            files = inductor.aot_compile(graph, tuple(inputs), options=CPU_OPTIONS | quick)
             archive = io.BytesIO()
             package_aoti(archive, files)  # type: ignore[arg-type]
             write_atomic(library, archive.getvalue())

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -55,6 +56,10 @@ def job(composed: DictConfig, loaded: Callable[[], None]) -> float | None:
     if launch.mode == RunMode.MULTIRUN or (composed.run_dir is None and launch.run.dir != "."):
         composed.run_dir = launch.runtime.output_dir
     cfg = resolve(composed, launch.runtime.cwd)
+    if launch.mode == RunMode.MULTIRUN:
+        from canter.cluster.credentials import hide_in
+
+        hide_in(Path(launch.runtime.cwd, launch.sweep.dir, "multirun.yaml"))
     if not cfg.resume:  # on resume, the saved config decides the environment
         cfg.env.preload()
 

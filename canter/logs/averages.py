@@ -4,6 +4,8 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import reduce
+from operator import add
 from typing import Any
 
 import torch
@@ -28,22 +30,25 @@ class Averages:
 
     def fetch(self, update: int) -> None:
         """Read what is pending, and stop the run if any of it is not finite."""
-        sums = {name: [_sum(values), len(values)] for name, values in self._pending.items()}
+        pending = {name: _floats(values) for name, values in self._pending.items()}
         self._pending.clear()
-        for part in self._of_all_ranks(sums):  # a branch may leave a metric out on some ranks
-            for name, (total, count) in part.items():
+        for part in self._of_all_ranks(pending):  # a branch may leave a metric out on some ranks
+            for name, values in part.items():
+                total, count = self.totals.get(name, (0.0, 0))
+                total = reduce(
+                    add, values, total
+                )  # in order, so that a checkpoint in between changes no digit
                 if not math.isfinite(total):
                     raise CanterError(
                         f"train/{name} became {total} by update {update}, so training has diverged. The last good "
                         "checkpoint is kept. Try a lower learning rate, or precision=fp32."
                     )
-                before = self.totals.get(name, (0.0, 0))
-                self.totals[name] = [before[0] + total, before[1] + count]
+                self.totals[name] = [total, count + len(values)]
 
-    def _of_all_ranks(self, sums: dict[str, Any]) -> list[dict[str, Any]]:
+    def _of_all_ranks(self, pending: dict[str, Any]) -> list[dict[str, Any]]:
         if self.ranks.count == 1:
-            return [sums]
-        text = json.dumps(sums).encode()
+            return [pending]
+        text = json.dumps(pending).encode()
         (size,) = self.ranks.highest(len(text))
         slots = [
             text.ljust(size) if rank == self.ranks.rank else bytes(size) for rank in range(self.ranks.count)
@@ -65,7 +70,7 @@ def _number(value: Any) -> float | Tensor:
     return value.item() if value.is_cpu else value.detach().reshape(()).to(torch.float32, copy=True)
 
 
-def _sum(values: list[Any]) -> float:
+def _floats(values: list[Any]) -> list[float]:
     tensors = [value for value in values if isinstance(value, Tensor)]
-    numbers = [value for value in values if not isinstance(value, Tensor)]
-    return sum(numbers + (torch.stack(tensors).tolist() if tensors else []))
+    fetched = iter(torch.stack(tensors).tolist() if tensors else ())
+    return [next(fetched) if isinstance(value, Tensor) else value for value in values]
