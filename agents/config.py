@@ -108,7 +108,13 @@ class RLConfig(AgentConfig):
 
     def for_policy(self, spec: Spec) -> Spec:
         hidden = set(self.critic_obs_types) - set(self.obs_types or ())
-        return replace(spec, observations={k: v for k, v in spec.observations.items() if k not in hidden})
+        groups = tuple(f"{name}." for name in hidden)  # as `Spec.select` reads a name
+        seen = {
+            key: feature
+            for key, feature in spec.observations.items()
+            if key in (self.obs_types or ()) or not (key in hidden or key.startswith(groups))
+        }
+        return replace(spec, observations=seen)
 
     def adopt(self, spec: Spec) -> None:
         self.vision.adopt(spec)
