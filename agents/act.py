@@ -32,7 +32,7 @@ class ACTConfig(ImitationConfig):
     decoder_layers: int = option(1, "Layers over the chunk.", ge=1)
     posterior_layers: int = option(1, "Layers that infer the latent in training; 0 is no latent.", ge=0)
     latent_dim: int = option(32, "The size of the latent, which is zero when acting.", ge=1)
-    kl_weight: float = option(10.0, "The weight of its KL divergence in the loss.", ge=0)
+    kl_weight: float = option(10.0, "The weight of the latent's KL divergence in the loss.", ge=0)
     dropout: float = option(0.0, "Dropout in every layer.", ge=0, lt=1)
     ensemble_decay: float | None = option(
         None,
@@ -72,15 +72,15 @@ class Posterior(nn.Module):
         tokens = torch.arange(1 + bool(state) + cfg.horizon)
         self.register_buffer("positions", sinusoids(tokens, cfg.width), persistent=False)
 
-    def forward(self, vectors: dict[str, Tensor], action: Tensor, real: Tensor, rate: float) -> list[Tensor]:
+    def forward(
+        self, vectors: dict[str, Tensor], action: Tensor, valid: Tensor, dropout_p: float
+    ) -> list[Tensor]:
         first = [self.summary.expand(len(action), -1, -1)]
         first += [self.state(vectors["state"][:, -1:])] if self.state else []
-        x, visible = (
-            torch.cat([*first, self.action(action)], 1),
-            nn.functional.pad(real, (len(first), 0), value=True),
-        )
+        x = torch.cat([*first, self.action(action)], 1)
+        mask = nn.functional.pad(valid, (len(first), 0), value=True)
         for layer in self.layers:
-            x = layer(x, self.positions, rate, visible, wanted=1 if layer is self.layers[-1] else None)
+            x = layer(x, self.positions, dropout_p, mask, num_outputs=1 if layer is self.layers[-1] else None)
         return self.head(x[:, 0]).float().chunk(2, -1)
 
 
@@ -113,7 +113,7 @@ class ACTPolicy(ChunkPolicy):
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, spec.action_dim))
 
     def _decode(
-        self, vectors: dict[str, Tensor], maps: dict[str, Tensor], z: Tensor | None, rate: float
+        self, vectors: dict[str, Tensor], maps: dict[str, Tensor], z: Tensor | None, dropout_p: float
     ) -> Tensor:
         tokens = [
             embed(x.flatten(1))[:, None] for embed, x in zip(self.vectors, vectors.values(), strict=True)
@@ -125,23 +125,23 @@ class ACTPolicy(ChunkPolicy):
         sources = [source.expand(count, -1) for source, count in zip(self.sources, self.counts, strict=True)]
         positions = self.cells + torch.cat(sources)
         for layer in self.encoder:
-            x = layer(x, positions, rate)
+            x = layer(x, positions, dropout_p)
         chunk, memory = torch.zeros_like(self.queries)[None], (x + positions, x)
         for layer in self.decoder:
-            chunk = layer(chunk, self.queries, rate, memory=memory)
+            chunk = layer(chunk, self.queries, dropout_p, memory=memory)
         return self.head(chunk)
 
     def loss(self, observation: Observation, action: Tensor, weight: Tensor, augment: bool) -> Metrics:
-        (vectors, maps), rate = self.inputs(observation, augment), self.cfg.dropout * augment
+        (vectors, maps), dropout_p = self.inputs(observation, augment), self.cfg.dropout * augment
         if self.posterior is None:
-            return {"loss": masked_l1(self._decode(vectors, maps, None, rate), action, weight)}
-        mean, log_variance = self.posterior(vectors, action, weight > 0, rate)
+            return {"loss": masked_l1(self._decode(vectors, maps, None, dropout_p), action, weight)}
+        mean, log_variance = self.posterior(vectors, action, weight > 0, dropout_p)
         z = mean + (log_variance / 2).exp() * normal_like(mean)
-        l1 = masked_l1(self._decode(vectors, maps, z, rate), action, weight)
+        l1 = masked_l1(self._decode(vectors, maps, z, dropout_p), action, weight)
         kl = (mean.square() + log_variance.exp() - log_variance - 1).sum(-1).mean() / 2
         return {"loss": l1 + self.cfg.kl_weight * kl, "l1_loss": l1, "kl": kl}
 
     @pure
     def predict(self, observation: Observation) -> Tensor:
         vectors, maps = self.inputs(observation, augment=False)
-        return self._decode(vectors, maps, None, 0.0)
+        return self._decode(vectors, maps, z=None, dropout_p=0.0)

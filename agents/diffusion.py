@@ -1,8 +1,8 @@
 """Diffusion Policy (Chi et al., 2023): a chunk of actions is denoised, given the newest observations.
 
-The defaults differ from the paper, whose settings are recipes: a residual MLP predicts the velocity, and DDIM
+The defaults differ from the paper, whose settings are recipes: a residual MLP predicts the clean chunk, and DDIM
 samples in ten steps. Several noise draws per encoder pass are DROID's (Khazatsky et al., 2024), here each at a
-level of its own.
+timestep of its own.
 """
 
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ from canter.agents.imitation import ChunkPolicy, ImitationConfig
 from canter.agents.networks.coordinates import Observation
 from canter.agents.networks.denoisers import Denoiser, ResidualMLP, UNet
 from canter.agents.networks.noise import per_row
-from canter.agents.networks.sampling import NoiseSchedule
-from canter.agents.networks.vision import Keypoints
+from canter.agents.networks.sampling import PREDICTIONS, NoiseSchedule
+from canter.agents.networks.vision import SpatialSoftmax
 from canter.utils.errors import CanterError
 from canter.utils.options import option
 from canter.utils.spec import Spec
@@ -28,15 +28,19 @@ from canter.utils.spec import Spec
 class DiffusionConfig(ImitationConfig):
     batch_size: int = option(128, "Windows per update, over all processes.", ge=1, le=MAX_BATCH)
     denoiser: str = option("mlp", "A residual MLP, or the paper's temporal U-Net.", choices=("mlp", "unet"))
-    widths: list[int] = option([256, 256, 256], "Of the MLP's blocks, or of the U-Net's levels.", ge=1)
-    kernel_size: int = option(5, "Of the U-Net's convolutions.", choices=(1, 3, 5, 7, 9))
-    level_width: int = option(64, "The size of the noise level's embedding.", ge=4)
-    keypoints: int = option(32, "Points that each camera's feature map is reduced to.", ge=1)
-    camera_width: int = option(64, "Features that are made of them.", ge=1)
+    widths: list[int] = option(
+        [256, 256, 256], "The widths of the MLP's blocks, or of the U-Net's levels.", ge=1
+    )
+    kernel_size: int = option(5, "The kernel size of the U-Net's convolutions.", choices=(1, 3, 5, 7, 9))
+    level_width: int = option(64, "The size of the diffusion timestep's embedding.", ge=4)
+    keypoints: int = option(32, "Points of each camera's spatial softmax.", ge=1)
+    camera_width: int = option(64, "Features computed from each camera's points.", ge=1)
     encoder_dims: list[int] = option([], "ReLU layers on each time step's joined features.", ge=1)
 
-    noise_levels: int = option(100, "Levels of the noise schedule.", ge=1, le=10_000)
-    prediction: str = option("v", "What the denoiser predicts.", choices=("v", "epsilon"))
+    noise_levels: int = option(100, "Timesteps of the noise schedule.", ge=1, le=10_000)
+    prediction: str = option(
+        "sample", "The denoiser predicts the clean chunk, the velocity or the noise.", choices=PREDICTIONS
+    )
     noise_draws: int | None = option(None, "Noisy chunks per window; null is 2, or 8 with cameras.", ge=1)
     mask_padding: bool = option(
         False, "Leave out of the loss the last action's repeats past an episode's end."
@@ -72,7 +76,9 @@ class DiffusionPolicy(ChunkPolicy):
         super().__init__(cfg, spec, by_range=True)
         self.cameras = nn.ModuleList(
             nn.Sequential(
-                Keypoints(shape, cfg.keypoints), nn.Linear(2 * cfg.keypoints, cfg.camera_width), nn.ReLU()
+                SpatialSoftmax(shape, cfg.keypoints),
+                nn.Linear(2 * cfg.keypoints, cfg.camera_width),
+                nn.ReLU(),
             )
             for shape in self.inputs.map_shapes.values()
         )
@@ -87,11 +93,15 @@ class DiffusionPolicy(ChunkPolicy):
             self.denoiser = UNet(spec.action_dim, context, cfg.level_width, cfg.widths, cfg.kernel_size)
         else:
             self.denoiser = ResidualMLP(cfg.horizon * spec.action_dim, context, cfg.level_width, cfg.widths)
+        if cfg.prediction == "sample":
+            # From zero, the output is built of the demonstrations' own shapes. Random weights would stay as jitter.
+            for weight in self.denoiser.output.parameters():
+                nn.init.zeros_(weight)
         self.schedule = NoiseSchedule(cfg.noise_levels, cfg.prediction)
 
     @pure
     def denoise(self, chunk: Tensor, film: Tensor) -> Tensor:
-        """One step is marked, since all of them together would take minutes to compile."""
+        """Only one denoising step is marked, since the whole loop would take minutes to compile."""
         return self.denoiser(chunk, film)
 
     def _condition(self, observation: Observation, augment: bool) -> Tensor:
@@ -101,31 +111,30 @@ class DiffusionPolicy(ChunkPolicy):
             *(pool(m) for pool, m in zip(self.cameras, maps.values(), strict=True)),
         ]
         joined = torch.cat([feature.expand(-1, self.cfg.history, -1) for feature in features], -1)
-        return self.denoiser.of_context(self.encoder(joined).flatten(1))
+        return self.denoiser.embed_context(self.encoder(joined).flatten(1))
 
     def loss(self, observation: Observation, action: Tensor, weight: Tensor, augment: bool) -> Metrics:
-        levels, size, device = self.cfg.noise_levels, (len(action), self.draws), action.device
-        level = per_row(torch.randint, *size, high=levels, device=device)
+        total, size, device = self.cfg.noise_levels, (len(action), self.draws), action.device
+        timestep = per_row(torch.randint, *size, high=total, device=device)
         noise = per_row(torch.randn, *size, *self.shape, device=device)
-        noisy, target = self.schedule.corrupt(action[:, None], noise, level)
-        if level.numel() > levels:
-            of_level = nn.functional.embedding(
-                level, self.denoiser.of_levels(torch.arange(levels, device=device))
-            )
+        noisy, target = self.schedule.add_noise(action[:, None], noise, timestep)
+        if timestep.numel() > total:  # cheaper to embed each timestep once
+            table = self.denoiser.embed_timesteps(torch.arange(total, device=device))
+            embedded = nn.functional.embedding(timestep, table)
         else:
-            of_level = self.denoiser.of_levels(level)
-        film = of_level + self._condition(observation, augment)[:, None]
-        error = (self.denoiser(noisy.flatten(0, 1), film.flatten(0, 1)).view(target.shape) - target).square()
+            embedded = self.denoiser.embed_timesteps(timestep)
+        film = embedded + self._condition(observation, augment)[:, None]
+        output = self.denoiser(noisy.flatten(0, 1), film.flatten(0, 1)).view(target.shape)
+        error = (output - target).square()
         return {"loss": (error * weight[:, None, :, None] if self.cfg.mask_padding else error).mean()}
 
     def predict(self, observation: Observation) -> Tensor:
         cfg, scale = self.cfg, self.inputs.coordinates.action
         film = self._condition(observation, augment=False)
-        levels = self.denoiser.of_levels(
-            torch.tensor(self.schedule.visited(cfg.sampling_steps), device=film.device)
-        )
+        timesteps = torch.tensor(self.schedule.timesteps(cfg.sampling_steps), device=film.device)
+        embedded = self.denoiser.embed_timesteps(timesteps)
         return self.schedule.sample(
-            lambda x, step: self.denoise(x, film + levels[step]),
+            lambda x, step: self.denoise(x, film + embedded[step]),
             cfg.temperature * torch.randn(film.shape[0], *self.shape, device=film.device),
             cfg.sampling_steps,
             cfg.sampler == "ddpm",

@@ -5,6 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,13 +18,21 @@ from canter.agents.networks.coordinates import GOAL_STATE, Coordinates, Observat
 from canter.agents.networks.noise import normal_like, per_row
 from canter.agents.networks.pretrained import Instructions, Pretrained, hub
 from canter.agents.networks.vision import HubTrunk, Vision, VisionConfig
-from canter.agents.optim import Adam
+from canter.agents.optim import Adam, step_together
 from canter.utils.errors import CanterError
 from canter.utils.options import option
 from canter.utils.spec import GOAL, Spec, Window
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
+
+# Parts of the keys under which format 1 stored weights, and what they are today.
+FORMAT_1_NAMES = {
+    "denoiser.level.": "denoiser.timestep_mlp.",
+    "denoiser.level_film.": "denoiser.timestep_film.",
+    ".attend.": ".self_attention.",
+    ".recall.": ".cross_attention.",
+}
 
 
 @dataclass
@@ -54,16 +63,20 @@ class ImitationConfig(AgentConfig):
     text_width: int | None = option(None, "The size of its vectors; filled in by canter.", ge=1)
 
     lr: float = option(1e-3, "AdamW's peak learning rate.", gt=0)
-    trunk_lr: float = option(1e-5, "The same for a pretrained trunk.", gt=0)
+    trunk_lr: float = option(1e-5, "The peak learning rate of a pretrained trunk.", gt=0)
     betas: list[float] = option([0.9, 0.99], "AdamW's decay rates.", ge=0, lt=1)
     weight_decay: float = option(0.01, "AdamW's weight decay.", ge=0)
     warmup_steps: int = option(200, "Updates over which the rate rises from zero.", ge=0)
-    lr_schedule: str = option("cosine", "How it then falls.", choices=("cosine", "linear", "constant"))
-    decay_steps: int | None = option(None, "The update at which it is zero; null is `offline_steps`.", ge=1)
-    grad_clip_norm: float = option(10.0, "The gradient's largest norm.", gt=0)
+    lr_schedule: str = option(
+        "cosine", "How the rate falls after the warm-up.", choices=("cosine", "linear", "constant")
+    )
+    decay_steps: int | None = option(
+        None, "The update at which the rate is zero; null is `offline_steps`.", ge=1
+    )
+    grad_clip_norm: float = option(10.0, "Limit on the norm of the whole gradient.", gt=0)
     accumulate: int = option(1, "Parts into which each process splits its batch, to save memory.", ge=1)
     ema_decay: float = option(
-        0.999, "The slowest decay of the averaged weights that act; 0 is none.", ge=0, lt=1
+        0.999, "The largest decay of the moving average of weights that acts; 0 is none.", ge=0, lt=1
     )
 
     def check(self) -> None:
@@ -116,7 +129,7 @@ class ImitationConfig(AgentConfig):
         return replace(spec, observations=features).select(self.obs_types)
 
 
-class Inputs(nn.Module):
+class ObservationEncoder(nn.Module):
     """Turns raw observations into normalised vectors and feature maps, each [batch, steps, ...]."""
 
     def __init__(self, cfg: ImitationConfig, spec: Spec, by_range: bool) -> None:
@@ -157,13 +170,15 @@ class Inputs(nn.Module):
 
 
 class ChunkPolicy(Policy):
+    """Predicts `horizon` normalised actions, and returns those to execute in the robot's units."""
+
     default_goal: Tensor
 
     def __init__(self, cfg: ImitationConfig, spec: Spec, by_range: bool) -> None:
         super().__init__()
         self.cfg: Any = cfg
         self.input_spec, self.n_obs_steps = spec, cfg.history
-        self.inputs = Inputs(cfg, spec, by_range)
+        self.inputs = ObservationEncoder(cfg, spec, by_range)
         goal = spec.observations.get(GOAL_STATE)
         if cfg.default_goal and (goal is None or goal.size != len(cfg.default_goal)):
             raise CanterError(
@@ -188,22 +203,29 @@ class ChunkPolicy(Policy):
         ahead = chunk[:, -self.cfg.first_step :]
         return ahead if self.ensemble_decay is not None else ahead[:, : self.cfg.n_action_steps]
 
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        for key, (old, new) in product(self.state_dict(prefix=prefix), FORMAT_1_NAMES.items()):
+            if key not in state and (stored := key.replace(new, old)) in state:
+                state[key] = state.pop(stored)
+        super()._load_from_state_dict(state, prefix, *rest)
+
 
 class Imitator(Agent):
     """Trains a `ChunkPolicy`. With weight averaging, `trained` learns and `policy` follows it."""
 
     policy: ChunkPolicy
-    goal_places: Tensor
+    goal_indices: Tensor
     validates, gains_from_compiling = True, False
 
     def __init__(self, cfg: ImitationConfig, spec: Spec) -> None:
         super().__init__(cfg, cfg.observed(spec))
         steps = range(cfg.first_step, cfg.first_step + cfg.horizon)
         self.window = Window(tuple(self.spec.observations), steps, (0, *cfg.goal_steps), cfg.history)
-        places = torch.tensor([step - 1 - cfg.first_step for step in cfg.goal_steps], dtype=torch.int64)
-        self.register_buffer("goal_places", places, persistent=False)  # of the action that reaches each
+        # For each nearer goal, the index in the chunk of the action that reaches it.
+        indices = torch.tensor([step - 1 - cfg.first_step for step in cfg.goal_steps], dtype=torch.int64)
+        self.register_buffer("goal_indices", indices, persistent=False)
         self.policy = cfg.build_policy(self.spec)
-        # What is fetched and never learns is shared, not copied.
+        # Frozen pretrained modules are shared with the averaged policy, not copied.
         fixed = {
             id(module): module
             for module in self.policy.modules()
@@ -219,16 +241,14 @@ class Imitator(Agent):
         trunks = [
             module for module in learner.modules() if isinstance(module, HubTrunk) and cfg.vision.pretrained
         ]
-        gentle = {weight for trunk in trunks for weight in trunk.parameters()}
-        groups = [(cfg.lr, [w for w in self._learnt if w not in gentle])]
-        groups += [(cfg.trunk_lr, [w for w in self._learnt if w in gentle])]
-        settings: Any = {
-            "weight_decay": cfg.weight_decay,
-            "clip_norm": cfg.grad_clip_norm,
-            "betas": cfg.betas,
-        }
+        pretrained = {weight for trunk in trunks for weight in trunk.parameters()}
+        groups = [(cfg.lr, [w for w in self._learnt if w not in pretrained])]
+        groups += [(cfg.trunk_lr, [w for w in self._learnt if w in pretrained])]
+        betas = cfg.betas[0], cfg.betas[1]
         self.optimisers: Any = nn.ModuleList(
-            Adam(weights, lr, schedule=self._lr_factor, **settings) for lr, weights in groups if weights
+            Adam(weights, lr, betas, weight_decay=cfg.weight_decay, schedule=self._lr_factor)
+            for lr, weights in groups
+            if weights
         )
 
     def _lr_factor(self, steps: Tensor) -> Tensor:
@@ -261,18 +281,20 @@ class Imitator(Agent):
         for key in (key for key in observation if key.startswith(GOAL)):
             later = batch["observation", key.removeprefix(GOAL)][rows, 1 + chosen, -1][:, None, None]
             observation[key] = later.where(nearer.view(-1, *[1] * (later.dim() - 1)), observation[key])
-        places = torch.arange(cfg.horizon, device=self.device)
-        last = (self.goal_places[chosen, None]).where(nearer, cfg.horizon)
-        action = batch["action"][rows[:, None], places.minimum(last)]
-        valid = batch["valid"] & (places <= last)
+        indices = torch.arange(cfg.horizon, device=self.device)
+        last = (self.goal_indices[chosen, None]).where(nearer, cfg.horizon)
+        action = batch["action"][rows[:, None], indices.minimum(last)]
+        valid = batch["valid"] & (indices <= last)
         return batch.copy().update({"observation": observation, "action": action, "valid": valid})
 
-    def losses(self, network: ChunkPolicy, batch: "TensorDict", real_share: Tensor, augment: bool) -> Metrics:
-        """`real_share` is the share of the whole batch's actions that are not padding."""
+    def losses(
+        self, network: ChunkPolicy, batch: "TensorDict", valid_share: Tensor, augment: bool
+    ) -> Metrics:
+        """`valid_share` is the share of the whole batch's actions that are not padding."""
         observation = observation_at(batch, 0)
         action = network.inputs.coordinates.to_unit(batch["action"], observation)
         with self.mixed_precision():
-            return network.loss(observation, action, batch["valid"] / real_share.clamp(min=1e-9), augment)
+            return network.loss(observation, action, batch["valid"] / valid_share.clamp(min=1e-9), augment)
 
     def validation_losses(self, batch: "TensorDict") -> Metrics:
         return self.losses(self.policy, batch, batch["valid"].float().mean(), augment=False)
@@ -295,28 +317,25 @@ class Imitator(Agent):
     def gradient_step(self, batch: "TensorDict") -> Metrics:
         if self.cfg.goal_steps:
             batch = self._with_nearer_goals(batch)
-        parts, real_share = self.cfg.accumulate, batch["valid"].float().mean()
+        parts, valid_share = self.cfg.accumulate, batch["valid"].float().mean()
         if dist.is_initialized():
-            dist.all_reduce(real_share.div_(dist.get_world_size()))
+            dist.all_reduce(valid_share.div_(dist.get_world_size()))
         weights = [weight for optimiser in self.optimisers for weight in optimiser.weights]
         metrics: Metrics = {}
         gradients: list[Tensor] = []
         for index in range(parts):
             # Every n-th row, so that a part has the same rows however many processes share the batch.
             part = batch[index::parts]
-            losses = self.losses(self.trained or self.policy, part, real_share, augment=True)
+            losses = self.losses(self.trained or self.policy, part, valid_share, augment=True)
             found = torch.autograd.grad(losses["loss"] / parts, weights, materialize_grads=True)
             gradients = list(torch._foreach_add(gradients, found) if gradients else found)
             metrics = {name: metrics.get(name, 0) + value.detach() / parts for name, value in losses.items()}
 
-        metrics["lr"], norms = self.optimisers[0].rate(), []
-        for optimiser in self.optimisers:
-            count = len(optimiser.weights)
-            norms.append(optimiser.step(gradients[:count]))
-            gradients = gradients[count:]
+        metrics["lr"] = self.optimisers[0].rate()
+        metrics["grad_norm"] = step_together(self.optimisers, gradients, self.cfg.grad_clip_norm)
         if self.trained is not None:
             self._average()
-        return metrics | {"grad_norm": torch.stack(norms).norm()}
+        return metrics
 
     @torch.no_grad()
     def _average(self) -> None:

@@ -56,24 +56,16 @@ class Adam(nn.Module):
     def minimise(self, loss: Tensor) -> Tensor | None:
         return self.step(self.gradients(loss))
 
-    @torch.no_grad()
     def step(self, gradients: Sequence[Tensor]) -> Tensor | None:
         """Average over processes, clip, and step. Returns the norm before clipping, if there is a limit."""
-        gradients = list(gradients)
-        if dist.is_initialized():
-            flat = torch.cat([gradient.flatten() for gradient in gradients]) / dist.get_world_size()
-            dist.all_reduce(flat)
-            pieces = flat.split([gradient.numel() for gradient in gradients])
-            gradients = [piece.view(weight.shape) for piece, weight in zip(pieces, self.weights, strict=True)]
-        norm = excess = None
-        if self.clip_norm is not None:
-            norm = nn.utils.get_total_norm(gradients, foreach=not is_recording())
-            excess = (norm / self.clip_norm).clamp(min=1)
+        return step_together([self], gradients, self.clip_norm)
+
+    def _descend(self, gradients: list[Tensor], excess: Tensor | None) -> None:
+        """One step along `gradients / excess`."""
         rate = self.rate()
         self.steps += 1
         _, *moments = self._buffers.values()
         (self._plain if is_recording() else self._fused)(gradients, moments[::2], moments[1::2], rate, excess)
-        return norm
 
     def _fused(
         self, gradients: list, means: list, squares: list, rate: Tensor, excess: Tensor | None
@@ -115,3 +107,25 @@ class Adam(nn.Module):
             square.lerp_(gradient * gradient, 1 - beta2)
             change = step_size * mean / (square.sqrt() * correction + self.eps)
             weight.sub_(change + decay * weight if self.weight_decay else change)
+
+
+@torch.no_grad()
+def step_together(
+    optimisers: Iterable[Adam], gradients: Sequence[Tensor], clip_norm: float | None
+) -> Tensor | None:
+    """Step the parameter groups of one loss. `gradients` are those of each in turn, and share one norm."""
+    gradients = list(gradients)
+    if dist.is_initialized():
+        flat = torch.cat([gradient.flatten() for gradient in gradients]) / dist.get_world_size()
+        dist.all_reduce(flat)
+        pieces = flat.split([gradient.numel() for gradient in gradients])
+        gradients = [piece.view(gradient.shape) for piece, gradient in zip(pieces, gradients, strict=True)]
+    norm = excess = None
+    if clip_norm is not None:
+        norm = nn.utils.get_total_norm(gradients, foreach=not is_recording())
+        excess = (norm / clip_norm).clamp(min=1)
+    for optimiser in optimisers:
+        count = len(optimiser.weights)
+        optimiser._descend(gradients[:count], excess)
+        gradients = gradients[count:]
+    return norm

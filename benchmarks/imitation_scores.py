@@ -10,13 +10,14 @@ import json
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from common import record, stored
 
 import canter
-from canter.agents.common.building import build_agent
+from canter.agents.common.building import build_policy
 from canter.deploy.loading import load_trained
 from canter.evaluation.rollouts import interval, open_env, play, scores
 from canter.runs.resume import saved_config
@@ -26,9 +27,9 @@ EPISODES = {"pusht-state": 200, "pusht-act": 100, "pusht-image": 100}
 PAPERS_SAMPLER = {"sampler": "ddpm", "sampling_steps": 100, "temperature": 1.0}
 
 
-def score(cfg, agent, episodes):
-    with closing(open_env(cfg, cfg.env, agent, episodes)) as env:
-        measures = scores(play(agent, env, range(SEED, SEED + episodes), False))
+def score(cfg, policy, episodes):
+    with closing(open_env(cfg, cfg.env, policy.input_spec, episodes)) as env:
+        measures = scores(play(policy, env, range(SEED, SEED + episodes), stop_on_success=False, updates=0))
     result = {"episodes": episodes}
     for name in ("max_reward", "episodic_success"):
         result[name] = round(measures[name].mean(), 4)
@@ -47,17 +48,17 @@ def measure(recipe, dataset, folder):
         )
         result["training_cpu_s"] = round(time.process_time() - start)
     run = canter.Run(folder)
-    cfg, agent = saved_config(run), load_trained(run, "last", "cpu")
+    cfg, (policy, settings, spec) = saved_config(run), load_trained(run, "last", "cpu")
     result |= {"training_seed": cfg.seed, "updates": cfg.offline_steps, "threads": cfg.threads}
-    result["trained"] = score(cfg, agent, EPISODES[recipe])
+    result["trained"] = score(cfg, policy, EPISODES[recipe])
 
     torch.manual_seed(0)
-    untrained = build_agent(agent.cfg, run.spec)
-    untrained.policy.inputs.coordinates = agent.policy.inputs.coordinates
+    untrained = build_policy(settings, spec)
+    untrained.inputs.coordinates = policy.inputs.coordinates
     result["untrained"] = score(cfg, untrained, UNTRAINED_EPISODES)
     if recipe == "pusht-state":
-        vars(agent.cfg).update(PAPERS_SAMPLER)
-        result["with DDPM, 100 steps"] = score(cfg, agent, EPISODES[recipe])
+        policy.cfg = replace(settings, **PAPERS_SAMPLER)
+        result["with DDPM, 100 steps"] = score(cfg, policy, EPISODES[recipe])
     return result
 
 

@@ -98,7 +98,8 @@ def lerobot_side():
 
 
 def canter_updates(cfg, features, actions, rows):
-    from canter.agents.base import Batch
+    from tensordict import TensorDict
+
     from canter.utils.spec import Spec
 
     sizes = {"state": features["state"].size, "action": actions}
@@ -108,7 +109,8 @@ def canter_updates(cfg, features, actions, rows):
     seen = {key: torch.rand(rows, 1, cfg.history, *feature.shape) for key, feature in features.items()}
     seen = {key: (255 * value).byte() if features[key].is_image else value for key, value in seen.items()}
     real = torch.ones(rows, cfg.horizon).bool()
-    batch = Batch(seen, torch.rand(rows, cfg.horizon, actions), real.float(), ~real, real)
+    action = torch.rand(rows, cfg.horizon, actions)
+    batch = TensorDict({"observation": seen, "action": action, "valid": real}, [rows])
     result = {"weights": count(agent.policy)}
     for cfg.precision in PRECISIONS:
         result[f"update_{cfg.precision}_ms"] = milliseconds(lambda: agent.update(batch))
@@ -119,12 +121,11 @@ def canter_side():
     from transformers import ResNetConfig
 
     from canter import load_config
+    from canter.agents.common.graphs import Graphs
     from canter.agents.diffusion import DiffusionConfig
     from canter.cfgs.resolve import resolve
-    from canter.utils.devices import reuse_freed_memory
     from canter.utils.spec import Feature
 
-    reuse_freed_memory()  # as a run does
     results = {}
     for name, (widths, rows) in UNETS.items():
         cfg = DiffusionConfig(denoiser="unet", widths=widths, level_width=128, noise_draws=1, ema_decay=0)
@@ -132,7 +133,7 @@ def canter_side():
         assert cfg.sampling_steps == 10
         for suffix, compiled in (("", False), ("_compiled", True)):
             with torch.inference_mode():
-                chunk = milliseconds(partial(policy.accelerated(compiled, False), one, False), 1.5)
+                chunk = milliseconds(partial(Graphs(policy, compiled).call, policy, one), 1.5)
             results[name] |= {f"chunk_{steps}{suffix}_ms": chunk for steps in ("10_steps", "default")}
 
     cfg = resolve(load_config("recipe=act-aloha", "dataset.path=none", "device=cpu", "compile=false")).agent
@@ -144,11 +145,14 @@ def canter_side():
 
 
 def main(python):
+    from canter.utils.devices import reusing_freed_memory
+
     printed = subprocess.check_output(
         [python, __file__, "--lerobot"], env=os.environ | {"HF_HUB_OFFLINE": "1"}
     )
     version, theirs = json.loads(printed.splitlines()[-1])
-    ours, speedup = canter_side(), {}
+    with reusing_freed_memory():  # as in a run
+        ours, speedup = canter_side(), {}
     for name, times in ours.items():
         for key, ms in times.items():
             if key != "weights":

@@ -38,7 +38,7 @@ def test_the_kl_is_that_of_the_posterior_from_a_unit_normal():
     agent = toy_agent(ACTConfig, **SMALL)
     batch, policy = toy_batch(agent), agent.policy
     mean, log_variance = policy.posterior(
-        policy.inputs(observation_at(batch, 0), False)[0], batch["action"], batch["valid"], 0
+        policy.inputs(observation_at(batch, 0), augment=False)[0], batch["action"], batch["valid"], 0
     )
     posterior, prior = (
         torch.distributions.Normal(mean, (log_variance / 2).exp()),
@@ -50,7 +50,7 @@ def test_the_kl_is_that_of_the_posterior_from_a_unit_normal():
 
 def test_a_layer_equals_torchs_and_may_skip_unwanted_tokens():
     ours, theirs = Layer(16, 4, 32), torch.nn.TransformerEncoderLayer(16, 4, 32, 0.0, batch_first=True)
-    attend = ours.attend
+    attend = ours.self_attention
     with torch.no_grad():
         parts = attend.query, attend.key, attend.value
         theirs.self_attn.in_proj_weight.copy_(torch.cat([part.weight.T for part in parts]))
@@ -65,7 +65,7 @@ def test_a_layer_equals_torchs_and_may_skip_unwanted_tokens():
     x, visible = torch.randn(3, 5, 16), torch.arange(5) < torch.tensor([[5], [2], [1]])
     expected = theirs(x, src_key_padding_mask=~visible)
     torch.testing.assert_close(ours(x, torch.zeros(5, 16), 0, visible), expected)
-    torch.testing.assert_close(ours(x, torch.zeros(5, 16), 0, visible, wanted=1), expected[:, :1])
+    torch.testing.assert_close(ours(x, torch.zeros(5, 16), 0, visible, num_outputs=1), expected[:, :1])
 
 
 def test_temporal_ensembling_weighs_the_oldest_prediction_most_and_forgets_at_a_reset():

@@ -12,7 +12,7 @@ from canter.agents.networks.denoisers import Conv, Doubling, UNet, Unit
 from canter.agents.networks.sampling import NoiseSchedule
 
 
-@pytest.mark.parametrize("prediction", ["epsilon", "v"])
+@pytest.mark.parametrize("prediction", ["sample", "epsilon", "v"])
 @pytest.mark.parametrize(("sampler", "steps"), [("DDIM", 10), ("DDIM", 100), ("DDPM", 100), ("DDPM", 20)])
 def test_samplers_and_targets_equal_those_of_diffusers(prediction, sampler, steps):
     import diffusers
@@ -21,27 +21,26 @@ def test_samplers_and_targets_equal_those_of_diffusers(prediction, sampler, step
         100,
         beta_schedule="squaredcos_cap_v2",
         prediction_type={"v": "v_prediction"}.get(prediction, prediction),
-        timestep_spacing="trailing" if prediction == "v" else "leading",
+        timestep_spacing="leading" if prediction == "epsilon" else "trailing",
     )
     theirs.set_timesteps(steps)
     ours = NoiseSchedule(100, prediction)
-    assert ours.visited(steps) == theirs.timesteps.tolist()
+    assert ours.timesteps(steps) == theirs.timesteps.tolist()
 
     torch.manual_seed(0)
-    (start, clean), level = torch.randn(2, 3, 4, 2), torch.tensor([0, 50, 99])
-    noisy, target = ours.corrupt(clean, start, level)
-    torch.testing.assert_close(noisy, theirs.add_noise(clean, start, level))
-    torch.testing.assert_close(
-        target, theirs.get_velocity(clean, start, level) if prediction == "v" else start
-    )
+    (start, clean), timestep = torch.randn(2, 3, 4, 2), torch.tensor([0, 50, 99])
+    noisy, target = ours.add_noise(clean, start, timestep)
+    torch.testing.assert_close(noisy, theirs.add_noise(clean, start, timestep))
+    targets = {"sample": clean, "epsilon": start, "v": theirs.get_velocity(clean, start, timestep)}
+    torch.testing.assert_close(target, targets[prediction])
 
     def network(x, step):
         return torch.tanh(x + clean) * (1 - step / steps / 2)
 
     torch.manual_seed(1)
     x = start
-    for step, level in enumerate(theirs.timesteps):
-        x = theirs.step(network(x, step), level, x).prev_sample
+    for step, timestep in enumerate(theirs.timesteps):
+        x = theirs.step(network(x, step), timestep, x).prev_sample
     torch.manual_seed(1)
     sampled = ours.sample(network, start, steps, sampler == "DDPM", torch.tensor(-1.0), torch.tensor(1.0))
     torch.testing.assert_close(sampled, x, atol=2e-4, rtol=0)
@@ -106,17 +105,6 @@ def test_the_executed_actions_start_at_the_present():
     assert chunk.flatten().tolist() == pytest.approx([0, 0.1, 0.2, 0.3])
 
 
-def test_masked_padding_is_left_out_of_the_loss():
-    agent = toy_agent(
-        DiffusionConfig, horizon=4, n_action_steps=1, widths=[8], mask_padding=True, prediction="epsilon"
-    )
-    agent.policy.schedule.corrupt = lambda clean, noise, level: (noise, clean.expand_as(noise))
-    agent.policy.denoiser.forward = lambda x, film: torch.zeros_like(x)
-    batch = toy_batch(agent)
-    batch["action"][:, 0], batch["valid"][:, 1:] = 1, False
-    assert agent.losses(agent.policy, batch, batch["valid"].float().mean(), False)["loss"] == 1
-
-
 def test_the_acting_weights_are_an_average_of_the_trained_ones():
     agent = toy_agent(DiffusionConfig, widths=[8], ema_decay=0.8, warmup_steps=0)
     expected = agent.policy.denoiser.last.weight.clone()
@@ -125,3 +113,15 @@ def test_the_acting_weights_are_an_average_of_the_trained_ones():
         expected = expected.lerp(agent.trained.denoiser.last.weight, max(step**-0.75, 0.2))
     torch.testing.assert_close(agent.policy.denoiser.last.weight, expected)
     assert not torch.allclose(expected, agent.trained.denoiser.last.weight)
+
+
+def test_a_chunk_far_wider_than_the_network_is_as_smooth_as_the_demonstrations():
+    agent = toy_agent(DiffusionConfig, actions=10, horizon=32, n_action_steps=31, lr=0.01, widths=[32])
+    agent.planned_updates, batch = 150, toy_batch(agent, 16)
+    phase = 3 * batch["observation", "state"][:, 0, -1:, :1] + torch.arange(10)
+    batch["action"] = 0.9 * (phase + torch.arange(32)[:, None] / 20).sin()
+    for _ in range(150):
+        agent.update(batch)
+    predicted, true = agent.policy(observation_at(batch, 0)), batch["action"][:, 1:]
+    assert 0.5 < predicted.diff(dim=1).abs().mean() / true.diff(dim=1).abs().mean() < 1.5
+    assert (predicted - true).abs().mean() < 0.2

@@ -19,7 +19,7 @@ from canter.agents.base import observation_at
 from canter.agents.common.controller import Controller
 from canter.agents.diffusion import DiffusionConfig
 from canter.agents.networks.pretrained import encode_texts, fetch_pretrained
-from canter.agents.networks.vision import Keypoints, Vision, VisionConfig, jitter_colour, random_crop
+from canter.agents.networks.vision import SpatialSoftmax, Vision, VisionConfig, jitter_colour, random_crop
 from canter.buffers.dataset import open_dataset
 from canter.buffers.dataset_config import DatasetConfig
 from canter.buffers.replay import Replay
@@ -141,7 +141,7 @@ def test_only_training_images_are_augmented():
 
 
 def test_keypoints_are_where_the_map_peaks():
-    keypoints, maps = Keypoints(torch.Size([1, 3, 5]), 1), torch.zeros(1, 1, 3, 5)
+    keypoints, maps = SpatialSoftmax(torch.Size([1, 3, 5]), 1), torch.zeros(1, 1, 3, 5)
     keypoints.heat.weight.data.fill_(1)
     maps[0, 0, 2, 1] = 50
     assert keypoints(maps)[0].tolist() == pytest.approx([1, -0.5])

@@ -1,6 +1,6 @@
 """The networks that denoise a chunk of actions, [batch, horizon, action_dim].
 
-Both are steered by FiLM: a scale and a shift for each block. These are the sum of a part from the noise level
+Both are steered by FiLM: a scale and a shift for each block. These are the sum of a part from the timestep
 and a part from the observations, so sampling computes each part once and not once per step.
 """
 
@@ -21,36 +21,46 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 class Denoiser(nn.Module):
-    def __init__(self, context: int, level_width: int, block_widths: Sequence[int]) -> None:
+    last: nn.Module
+
+    def __init__(self, context: int, timestep_width: int, block_widths: Sequence[int]) -> None:
         super().__init__()
-        self.level_width = level_width
+        self.timestep_width = timestep_width
         self.film_sizes = [width for width in block_widths for _ in ("scale", "shift")]
-        self.level = nn.Sequential(
-            Linear(level_width, 4 * level_width), nn.Mish(), Linear(4 * level_width, level_width), nn.Mish()
+        self.timestep_mlp = nn.Sequential(
+            Linear(timestep_width, 4 * timestep_width),
+            nn.Mish(),
+            Linear(4 * timestep_width, timestep_width),
+            nn.Mish(),
         )
-        self.level_film = Linear(level_width, sum(self.film_sizes))
+        self.timestep_film = Linear(timestep_width, sum(self.film_sizes))
         self.context_film = Linear(context, sum(self.film_sizes), bias=False)
 
-    def of_levels(self, levels: Tensor) -> Tensor:
-        return self.level_film(self.level(sinusoids(levels, self.level_width)))
+    @property
+    def output(self) -> Linear:
+        """The layer that gives the chunk."""
+        return [layer for layer in self.last.modules() if isinstance(layer, Linear)][-1]
 
-    def of_context(self, context: Tensor) -> Tensor:
+    def embed_timesteps(self, timesteps: Tensor) -> Tensor:
+        return self.timestep_film(self.timestep_mlp(sinusoids(timesteps, self.timestep_width)))
+
+    def embed_context(self, context: Tensor) -> Tensor:
         return self.context_film(mish(context))
 
 
 class ResidualMLP(Denoiser):
     """Treats the chunk as one vector. The observations have two layers of their own, which run only once."""
 
-    def __init__(self, chunk: int, context: int, level_width: int, widths: Sequence[int]) -> None:
+    def __init__(self, chunk: int, context: int, timestep_width: int, widths: Sequence[int]) -> None:
         width = widths[0]
-        super().__init__(width, level_width, [width] * len(widths))
+        super().__init__(width, timestep_width, [width] * len(widths))
         self.context = nn.Sequential(Linear(context, width), nn.SiLU(), Linear(width, width))
         self.first, self.last = Linear(chunk, width), Linear(width, chunk)
         self.blocks = nn.ModuleList(
             nn.Sequential(Linear(width, inner), nn.SiLU(), Linear(inner, width)) for inner in widths
         )
 
-    def of_context(self, context: Tensor) -> Tensor:
+    def embed_context(self, context: Tensor) -> Tensor:
         return self.context_film(F.silu(self.context(context)))
 
     def forward(self, chunk: Tensor, film: Tensor) -> Tensor:
@@ -62,7 +72,7 @@ class ResidualMLP(Denoiser):
 
 
 def _is_one_chunk(x: Tensor) -> bool:
-    """Acting for one robot on a CPU, where the time goes to small operations and to reading the weights."""
+    """Whether this is inference for one robot on a CPU, whose time goes to overheads and memory reads."""
     return x.is_cpu and not torch.is_grad_enabled() and not torch.compiler.is_exporting() and len(x) == 1
 
 
@@ -82,7 +92,7 @@ class Conv(Linear):
         if not _is_one_chunk(x):
             shifted = [padded[:, tap : tap + time : self.stride] for tap in range(kernel)]
             return super().forward(torch.cat(shifted, -1))
-        # A product of so few rows would get one thread. Partial sums get all, and read the taps in place.
+        # A product with so few rows would run on one thread. As a batch of partial sums it uses all of them.
         piece = channels // math.gcd(channels, 2)
         shape = kernel * channels // piece, -(-time // self.stride), piece
         taps = padded.contiguous().as_strided(shape, (piece, self.stride * channels, 1))
@@ -132,12 +142,12 @@ class UNet(Denoiser):
     """The temporal U-Net of Chi et al. (2023)."""
 
     def __init__(
-        self, action_dim: int, context: int, level_width: int, widths: Sequence[int], kernel: int
+        self, action_dim: int, context: int, timestep_width: int, widths: Sequence[int], kernel: int
     ) -> None:
         down = list(pairwise([action_dim, *widths]))
         up = [(2 * wide, narrow) for wide, narrow in pairwise(reversed(widths))]
         stages = [*down, (widths[-1], widths[-1]), *up]
-        super().__init__(context, level_width, [outputs for _, outputs in stages for _ in range(2)])
+        super().__init__(context, timestep_width, [outputs for _, outputs in stages for _ in range(2)])
         self.blocks = nn.ModuleList(Block(i, b, kernel) for a, b in stages for i in (a, b))
         self.halvings = nn.ModuleList(Conv(width, width, 3, stride=2) for width in widths[:-1])
         self.doublings = nn.ModuleList(Doubling(width) for _, width in up)

@@ -37,7 +37,7 @@ NORMS = ("ln", "bn", "none")
 NARROW = 128  # outputs this narrow stay in float32: bf16 would round a value of 200 to a whole number
 
 
-def _chosen(tensor: Tensor, members: Tensor | None) -> Tensor:
+def _select(tensor: Tensor, members: Tensor | None) -> Tensor:
     return tensor if members is None else tensor.index_select(0, members)
 
 
@@ -54,9 +54,9 @@ class Linear(nn.Module):
         if self.weight.dim() == 2:
             y = x @ self.weight
             return y if self.bias is None else y.add_(self.bias)
-        weight = _chosen(self.weight, members)
+        weight = _select(self.weight, members)
         y = torch.bmm(x.expand(len(weight), -1, -1), weight)
-        return y if self.bias is None else y.add_(_chosen(self.bias, members)[:, None])
+        return y if self.bias is None else y.add_(_select(self.bias, members)[:, None])
 
     @torch.no_grad()
     def orthogonal_(self) -> None:
@@ -87,13 +87,13 @@ class Norm(nn.Module):
             self.register_buffer("variance", torch.ones(*ensemble, width))
 
     def forward(self, x: Tensor, training: bool, members: Tensor | None) -> Tensor:
-        gain, shift = _chosen(self.gain, members), _chosen(self.shift, members)
+        gain, shift = _select(self.gain, members), _select(self.shift, members)
         if self.kind == "ln":
             if gain.dim() == 1:
                 return F.layer_norm(x, gain.shape, gain, shift)
             return torch.addcmul(shift[:, None], F.layer_norm(x, gain.shape[1:]), gain[:, None]).to(x.dtype)
         # A subset's statistics are copies, so only a pass of the whole ensemble moves the running ones.
-        mean, variance = _chosen(self.mean, members), _chosen(self.variance, members)
+        mean, variance = _select(self.mean, members), _select(self.variance, members)
         if gain.dim() == 1:
             return F.batch_norm(x, mean, variance, gain, shift, training, momentum=0.01, eps=1e-3)
         side_by_side = x.expand(len(gain), -1, -1).transpose(0, 1).flatten(1)
@@ -103,9 +103,9 @@ class Norm(nn.Module):
             variance.view(-1),
             gain.view(-1),
             shift.view(-1),
-            training,
-            0.01,
-            1e-3,
+            training=training,
+            momentum=0.01,
+            eps=1e-3,
         )
         return y.unflatten(1, gain.shape).transpose(0, 1)
 

@@ -14,7 +14,7 @@ _alone = ContextVar("alone", default=False)
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Inside, this process has the whole batch, as in validation."""
+    """Draw as if there were no other ranks, as in validation."""
     token = _alone.set(True)
     try:
         yield

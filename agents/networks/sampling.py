@@ -8,41 +8,50 @@ from operator import mul
 import torch
 from torch import Tensor, nn
 
+PREDICTIONS = ("sample", "v", "epsilon")
+
 
 class NoiseSchedule(nn.Module):
     """The cosine schedule (Nichol and Dhariwal, 2021), with DDPM (Ho et al., 2020) and DDIM (Song et al., 2021).
 
-    The network predicts the noise (`epsilon`) or the velocity (`v`; Salimans and Ho, 2022).
+    The network predicts the clean chunk (`sample`), the noise (`epsilon`) or the velocity (`v`; Salimans and Ho,
+    2022). The last two require it to reproduce every number of the noise, and what it misses ends up in the actions.
     """
 
     signal: Tensor
     noise: Tensor
 
-    def __init__(self, levels: int, prediction: str) -> None:
+    def __init__(self, train_steps: int, prediction: str) -> None:
         super().__init__()
         self.prediction = prediction
-        curve = [math.cos(math.pi / 2 * (level / levels + 0.008) / 1.008) ** 2 for level in range(levels + 1)]
-        # The share of the variance that is still signal at each level.
-        self.kept = list(accumulate((max(curve[k + 1] / curve[k], 0.001) for k in range(levels)), mul))
-        self.register_buffer("signal", torch.tensor([kept**0.5 for kept in self.kept]), persistent=False)
-        self.register_buffer(
-            "noise", torch.tensor([(1 - kept) ** 0.5 for kept in self.kept]), persistent=False
-        )
+        curve = [
+            math.cos(math.pi / 2 * (t / train_steps + 0.008) / 1.008) ** 2 for t in range(train_steps + 1)
+        ]
+        alphas = (max(curve[t + 1] / curve[t], 0.001) for t in range(train_steps))
+        self.alphas_cumprod = list(accumulate(alphas, mul))
+        for name, variances in (
+            ("signal", self.alphas_cumprod),
+            ("noise", [1 - a for a in self.alphas_cumprod]),
+        ):
+            self.register_buffer(name, torch.tensor([v**0.5 for v in variances]), persistent=False)
 
-    def corrupt(self, clean: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
-        """The noisy chunks, and what the network should make of them."""
-        a, b = self.signal[level][..., None, None], self.noise[level][..., None, None]
-        return a * clean + b * noise, noise if self.prediction == "epsilon" else a * noise - b * clean
+    def add_noise(self, clean: Tensor, noise: Tensor, timestep: Tensor) -> tuple[Tensor, Tensor]:
+        """The noisy chunks, and the network's target."""
+        a, b = self.signal[timestep][..., None, None], self.noise[timestep][..., None, None]
+        noisy = a * clean + b * noise
+        if self.prediction == "v":
+            return noisy, a * noise - b * clean
+        return noisy, noise if self.prediction == "epsilon" else clean.expand_as(noise)
 
-    def visited(self, steps: int) -> list[int]:
-        """Evenly spaced levels, noisiest first.
+    def timesteps(self, steps: int) -> list[int]:
+        """Evenly spaced, noisiest first.
 
-        A noise prediction says nothing about the chunk at the very top, so that one starts a stride lower.
+        At the last timestep the noise says nothing about the chunk, so `epsilon` starts one stride lower.
         """
-        levels = len(self.kept)
+        total = len(self.alphas_cumprod)
         if self.prediction == "epsilon":
-            return [step * (levels // steps) for step in reversed(range(steps))]
-        return [round(step * levels / steps) - 1 for step in range(steps, 0, -1)]
+            return [step * (total // steps) for step in reversed(range(steps))]
+        return [round(step * total / steps) - 1 for step in range(steps, 0, -1)]
 
     def sample(
         self,
@@ -53,21 +62,24 @@ class NoiseSchedule(nn.Module):
         low: Tensor,
         high: Tensor,
     ) -> Tensor:
-        """Denoise `x`. `predict` gets the step's number. Each guess of the clean chunk is clipped."""
-        kept = [*(self.kept[level] for level in self.visited(steps)), 1.0]
+        """Denoise `x`. `predict` gets the index into `timesteps`. Each estimate of the clean chunk is clipped."""
+        alphas_cumprod = [*(self.alphas_cumprod[timestep] for timestep in self.timesteps(steps)), 1.0]
         for step in range(steps):
-            now, then = kept[step : step + 2]
-            a, b, output = now**0.5, (1 - now) ** 0.5, predict(x, step).float()
-            if self.prediction == "epsilon":
+            alpha, next_alpha = alphas_cumprod[step : step + 2]
+            a, b, output = alpha**0.5, (1 - alpha) ** 0.5, predict(x, step).float()
+            if self.prediction == "sample":
+                clean, noise = output, (x - a * output) / b
+            elif self.prediction == "epsilon":
                 clean, noise = (x - b * output) / a, output
             else:
                 clean, noise = a * x - b * output, a * output + b * x
             clean = clean.clamp(low, high)
             if not ddpm:
-                x = then**0.5 * clean + (1 - then) ** 0.5 * noise
+                x = next_alpha**0.5 * clean + (1 - next_alpha) ** 0.5 * noise
                 continue
-            beta = 1 - now / then
-            x = then**0.5 * beta / (1 - now) * clean + (1 - beta) ** 0.5 * (1 - then) / (1 - now) * x
-            if then < 1:
-                x = x + (beta * (1 - then) / (1 - now)) ** 0.5 * torch.randn_like(x)
+            beta = 1 - alpha / next_alpha
+            of_clean = next_alpha**0.5 * beta / (1 - alpha)
+            x = of_clean * clean + (1 - beta) ** 0.5 * (1 - next_alpha) / (1 - alpha) * x
+            if next_alpha < 1:
+                x = x + (beta * (1 - next_alpha) / (1 - alpha)) ** 0.5 * torch.randn_like(x)
         return x

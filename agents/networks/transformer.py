@@ -31,11 +31,11 @@ class Attention(nn.Module):
         self.heads = heads
         self.query, self.key, self.value, self.out = (_xavier(width, width) for _ in range(4))
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None = None) -> Tensor:
-        """A query with a batch of one is asked of every row. `visible` is [batch, keys]."""
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        """A query with a batch of one is broadcast. `mask` is [batch, keys], and false for padding."""
         projected = self.query(query).expand(key.shape[0], -1, -1), self.key(key), self.value(value)
         q, k, v = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in projected)
-        mask = None if visible is None else visible[:, None, None]
+        mask = None if mask is None else mask[:, None, None]
         # A GPU's fused kernels add up their gradients in any order, so that no two runs would be equal.
         with sdpa_kernel(SDPBackend.MATH) if q.is_cuda and q.requires_grad else nullcontext():
             attended = F.scaled_dot_product_attention(q, k, v, mask)
@@ -43,30 +43,30 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    """Self-attention, attention to a memory if it is a decoder's, and an MLP. Each sum is then normalised."""
+    """Self-attention, cross-attention in a decoder, and an MLP, each followed by a residual sum and LayerNorm."""
 
-    def __init__(self, width: int, heads: int, inner: int, decoder: bool = False) -> None:
+    def __init__(self, width: int, heads: int, feedforward: int, decoder: bool = False) -> None:
         super().__init__()
-        self.attend = Attention(width, heads)
-        self.recall = Attention(width, heads) if decoder else None
-        self.up, self.down = _xavier(width, inner), _xavier(inner, width)
+        self.self_attention = Attention(width, heads)
+        self.cross_attention = Attention(width, heads) if decoder else None
+        self.up, self.down = _xavier(width, feedforward), _xavier(feedforward, width)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 + decoder))
 
     def forward(
         self,
         x: Tensor,
         positions: Tensor,
-        rate: float,
-        visible: Tensor | None = None,
+        dropout_p: float,
+        mask: Tensor | None = None,
         memory: tuple[Tensor, Tensor] | None = None,
-        wanted: int | None = None,
+        num_outputs: int | None = None,
     ) -> Tensor:
-        """`rate` is dropout's, `memory` is keys and values, and only the first `wanted` tokens are returned."""
-        placed = x + positions
-        change = self.attend(placed[:, :wanted], placed, x, visible)
-        if memory is not None and rate:  # a decoder starts from one row for the whole batch
-            change = change.expand(memory[0].shape[0], -1, -1)
-        x = self.norms[0](x[:, :wanted] + dropout(change, rate))
-        if self.recall is not None and memory is not None:
-            x = self.norms[1](x + dropout(self.recall(x + positions, *memory), rate))
-        return self.norms[-1](x + dropout(self.down(dropout(self.up(x).relu_(), rate)), rate))
+        """`memory` is cross-attention's keys and values. Only the first `num_outputs` tokens are computed."""
+        keys = x + positions
+        attended = self.self_attention(keys[:, :num_outputs], keys, x, mask)
+        if memory is not None and dropout_p:  # the batch shares a decoder's input, but not its dropout
+            attended = attended.expand(memory[0].shape[0], -1, -1)
+        x = self.norms[0](x[:, :num_outputs] + dropout(attended, dropout_p))
+        if self.cross_attention is not None and memory is not None:
+            x = self.norms[1](x + dropout(self.cross_attention(x + positions, *memory), dropout_p))
+        return self.norms[-1](x + dropout(self.down(dropout(self.up(x).relu_(), dropout_p)), dropout_p))

@@ -1,9 +1,12 @@
 """From camera images to feature maps. Images are uint8 [batch, height, width, channels] throughout."""
 
 import json
+import logging
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -14,8 +17,10 @@ from canter.utils.errors import CanterError
 from canter.utils.options import Config, option
 from canter.utils.spec import Spec
 
+log = logging.getLogger(__name__)
+
 SMALL = "small"
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "bgr": False}
 
 
 @dataclass
@@ -27,11 +32,13 @@ class VisionConfig(Config):
     pretrained: bool = option(True, "false takes only a model's architecture, with GroupNorm for BatchNorm.")
     frozen: bool = option(False, "Keep a pretrained trunk's weights as they are.")
     crop: float = option(
-        0.9, "The share of each side that is kept: anywhere to learn, centred to act.", gt=0, le=1
+        0.9, "The share of each side that is kept: a random crop in training, else the centre.", gt=0, le=1
     )
     shift: int = option(0, "Move training images by up to this many pixels, repeating the edge.", ge=0)
     colour: float = option(0.0, "Vary brightness, contrast and saturation by up to this share.", ge=0, le=1)
-    architecture: str | None = option(None, "The model's own config as JSON; filled in by canter.")
+    architecture: str | None = option(
+        None, "The model's config and normalisation as JSON; filled in by canter."
+    )
 
     @property
     def is_pretrained(self) -> bool:
@@ -53,7 +60,25 @@ class VisionConfig(Config):
             return self.architecture
         with hub("agent.vision.trunk", self.trunk) as transformers:
             published = transformers.AutoConfig.from_pretrained(self.trunk).to_dict()
+            if self.pretrained:
+                published["pixel_normalisation"] = _published_normalisation(transformers, self.trunk)
         return json.dumps({k: v for k, v in published.items() if "label" not in k})
+
+
+def _published_normalisation(transformers: Any, model: str) -> dict[str, Any]:
+    """What the model's image processor does to colours. It is measured, since each has settings of its own."""
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(model)
+    except OSError:
+        if transformers.utils.has_file(model, "preprocessor_config.json"):
+            raise
+        log.warning(f"{model} has no preprocessor_config.json, so its images get ImageNet's normalisation.")
+        return IMAGENET
+    images = [np.full((64, 64, 3), colour, np.uint8) for colour in (0, 255, (255, 0, 0))]
+    pixels = processor(images=images, return_tensors="pt")["pixel_values"].double()
+    black, white, red = pixels[..., pixels.shape[-2] // 2, pixels.shape[-1] // 2]
+    mean, std = (x.round(decimals=6).tolist() for x in (black / (black - white), 1 / (white - black)))
+    return {"mean": mean, "std": std, "bgr": bool(red[-1] > (black[-1] + white[-1]) / 2)}
 
 
 def random_crop(images: Tensor, height: int, width: int, shift: int = 0) -> Tensor:
@@ -106,8 +131,13 @@ class SmallTrunk(nn.Sequential):
         convolutions = [nn.Conv2d(channels, widths[0], 4, stride=4)]
         convolutions += [nn.Conv2d(a, b, 3, stride=1 + (b > a), padding=1) for a, b in pairwise(widths)]
         super().__init__(
-            *(part for conv in convolutions for part in (conv, _group_norm(conv.out_channels), nn.ReLU(True)))
+            *(
+                part
+                for conv in convolutions
+                for part in (conv, _group_norm(conv.out_channels), nn.ReLU(inplace=True))
+            )
         )
+        self.normalisation: dict[str, Any] = {"mean": [0.5], "std": [0.25], "bgr": False}
 
 
 class HubTrunk(Pretrained):
@@ -116,8 +146,10 @@ class HubTrunk(Pretrained):
     def __init__(self, cfg: VisionConfig) -> None:
         super().__init__()
         self.cfg = cfg
+        settings = json.loads(cfg.model_config())
+        self.normalisation = settings.pop("pixel_normalisation", IMAGENET)  # format 1 always took ImageNet's
         with hub("agent.vision.trunk", cfg.trunk) as transformers:
-            config = transformers.AutoConfig.for_model(**json.loads(cfg.model_config()))
+            config = transformers.AutoConfig.for_model(**settings)
         self.model = transformers.AutoModel.from_config(config, dtype=torch.float32)
         if self.model.main_input_name != "pixel_values":
             raise CanterError(f"agent.vision.trunk={cfg.trunk} is not an image model.")
@@ -158,9 +190,10 @@ class Vision(nn.Module):
         if cfg.trunk != SMALL and channels not in (1, 3):
             raise CanterError(f"agent.vision.trunk={cfg.trunk} takes RGB images, not {channels} channels.")
         self.trunk = SmallTrunk(channels, cfg.widths) if cfg.trunk == SMALL else HubTrunk(cfg)
-        mean, std = ([0.5], [0.25]) if cfg.trunk == SMALL else (IMAGENET_MEAN, IMAGENET_STD)
-        self.register_buffer("mean", 255 * torch.tensor(mean))
-        self.register_buffer("scale", 1 / (255 * torch.tensor(std)))
+        colours = self.trunk.normalisation
+        self.bgr = colours["bgr"]
+        self.register_buffer("mean", 255 * torch.tensor(colours["mean"]))
+        self.register_buffer("scale", 1 / (255 * torch.tensor(colours["std"])))
         self.trunk.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def view(self, images: Tensor, augment: bool) -> Tensor:
@@ -175,7 +208,14 @@ class Vision(nn.Module):
 
     def forward(self, images: Tensor, augment: bool = False) -> Tensor:
         """From [batch, ..., height, width, channels] to maps of [batch, ..., features, rows, columns]."""
-        images = self.view(images, augment)
+        return self.encode(self.view(images, augment))
+
+    def encode(self, images: Tensor) -> Tensor:
+        """The feature maps of what `view` gives."""
+        if images.shape[-1] == 1:  # a grey image, for a trunk that may take three channels
+            images = images.expand(*images.shape[:-1], len(self.mean))
+        if self.bgr:
+            images = images.flip(-1)
         scaled = images.flatten(0, -4).to(torch.float32, copy=True).sub_(self.mean).mul_(self.scale)
         return self.trunk(scaled.permute(0, 3, 1, 2)).unflatten(0, images.shape[:-3])
 
@@ -191,8 +231,8 @@ class Vision(nn.Module):
             ) from error
 
 
-class Keypoints(nn.Module):
-    """Spatial softmax (Finn et al., 2016): where in the map each of `count` learnt features is, as x and y."""
+class SpatialSoftmax(nn.Module):
+    """The expected row and column in the map of each of `count` learnt features (Finn et al., 2016)."""
 
     grid: Tensor
 

@@ -13,6 +13,7 @@ agent:
   keypoints: 16
   noise_draws: 4
   batch_size: 48
+  prediction: v
   lr: 2e-3
 offline_steps: 6000
 eval_every_updates: 6000

@@ -12,6 +12,7 @@ agent:
   relative_to: [0, 1]
   object_pose: [2, 3, 4]
   mirror: true
+  prediction: v
   lr: 2e-3
 offline_steps: 25000
 eval_every_updates: 25000
