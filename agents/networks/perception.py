@@ -132,10 +132,10 @@ class CameraEncoder(nn.Module):
         )
 
     def forward(self, x: Tensor, training: bool) -> Tensor:
-        if self.is_small:  # its first layer sees all frames at once, and so sees motion
-            x = torch.cat(x.unbind(1), -1)
         if self.trunk is not None:
-            x = self.trunk(x, augment=training)
+            x = self.trunk.view(x, augment=training)
+            # The small trunk's first layer sees all frames at once, and so sees motion.
+            x = self.trunk.encode(torch.cat(x.unbind(1), -1) if self.is_small else x)
         if not self.is_small:
             x = F.dropout(
                 torch.einsum("bcp,cpk->bck", x.flatten(1, 2).flatten(2), self.kernels), 0.1, training
