@@ -43,6 +43,7 @@ bench: install .venv-peers/installed .venv-lerobot/installed
 	$(BIN)/python benchmarks/iqrl_update.py walker-walk
 	$(BIN)/python benchmarks/iqrl_update.py dog-run
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/collecting.py
 	$(BIN)/python benchmarks/imitation_speed.py .venv-lerobot/bin/python
 
 .venv-peers/installed: benchmarks/peers/requirements.txt
@@ -55,8 +56,11 @@ bench: install .venv-peers/installed .venv-lerobot/installed
 	.venv-lerobot/bin/pip install --quiet 'lerobot[dataset,diffusion]==0.7.1'
 	touch $@
 
+# Under ten minutes. It goes on past a failure, and fails at the end.
 gpu: install
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'This needs a GPU.'"
-	$(BIN)/python -m pytest -q tests/test_graphs.py tests/test_gpu.py
-	$(BIN)/python benchmarks/gpu.py
-	$(BIN)/python benchmarks/iqrl_update.py walker-walk device=cuda
+	status=0; \
+	timeout 330 $(BIN)/python -m pytest -q -n 8 tests/test_graphs.py tests/test_gpu.py || status=1; \
+	timeout 130 $(BIN)/python benchmarks/gpu.py || status=1; \
+	timeout 130 $(BIN)/python benchmarks/iqrl_update.py walker-walk device=cuda || status=1; \
+	exit $$status

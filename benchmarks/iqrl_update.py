@@ -17,10 +17,11 @@ from common import record
 from trainers import spread
 
 from canter import load_config
+from canter.agents.common.graphs import Graphs
 from canter.cfgs.resolve import resolve
-from canter.training.parts import Parts
 from canter.training.ranks import Ranks
-from canter.utils.devices import has_fast_bf16, pick_device
+from canter.training.setup import set_up
+from canter.utils.devices import has_fast_bf16, pick_device, reusing_freed_memory
 
 AUTHORS_GFLOP = {"walker-walk": 55, "dog-run": 100}
 ROUNDS, UPDATES = 7, 10
@@ -38,18 +39,19 @@ def seconds_per_gflop():
 def updater(cleanup, *overrides):
     cfg = resolve(load_config("agent=iqrl", "device=cpu", *overrides))
     cfg.device = cfg.agent.device = pick_device(cfg.device)
-    parts = Parts(cfg, Ranks(cfg.device), cleanup)
+    parts = set_up(cfg, Ranks(cfg.device), cleanup)
+    graphs = Graphs(parts.agent, parts.cfg.compile, parts.cfg.agent.captures)
     for _ in range(1000):
         parts.source.collect(idle=True)
 
     def seconds_per_update(count):
         start = time.perf_counter()
         for batch in parts.batches.stream(range(count), cfg.prefetch, 0):
-            metrics = parts.agent.update(batch)
+            metrics = graphs.call(parts.agent.update, batch.to(parts.agent.device))
         assert metrics["critic_loss"].isfinite()  # which also waits for a GPU
         return (time.perf_counter() - start) / count
 
-    seconds_per_update(4)  # compiles
+    seconds_per_update(22)  # compiles, and passes the first checks of the recorded steps
     return seconds_per_update
 
 
@@ -62,7 +64,7 @@ def main(task="walker-walk", *overrides):
         for precision in precisions
         for compiled in ("false", "true")
     ]
-    with ExitStack() as cleanup:
+    with ExitStack() as cleanup, reusing_freed_memory():
         timers = {name: updater(cleanup, f"env={task}", *name.split(), *overrides) for name in settings}
         rounds = []
         for _ in range(ROUNDS):

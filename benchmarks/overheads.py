@@ -18,8 +18,8 @@ from common import ROOT, record, stored
 import canter
 from canter.cfgs.resolve import resolve
 from canter.training.loop import Loop
-from canter.training.parts import Parts
 from canter.training.ranks import Ranks
+from canter.training.setup import set_up
 from canter.utils import signals
 
 ROUNDS, DECISIONS = 5, 500
@@ -37,7 +37,7 @@ def stepping():
     for task in ("cartpole-swingup", "walker-walk", "dog-run"):
         settings = ["agent=sac-small", f"env={task}", "device=cpu", "random_episodes=0", "run_dir=unused"]
         with ExitStack() as cleanup, signals.deferred():
-            parts = Parts(resolve(canter.load_config(*settings)), Ranks("cpu"), cleanup)
+            parts = set_up(resolve(canter.load_config(*settings)), Ranks("cpu"), cleanup)
             results[task] = rounds = [_one_round(parts, number) for number in range(ROUNDS + 1)][1:]
         for name in ("collect", "evaluate"):
             shares = [times[name] / (1.5 * times["bare"] + 150) for times in rounds]
@@ -52,13 +52,13 @@ def stepping():
 def _one_round(parts, number):
     collect = microseconds(lambda: [parts.source.collect(True) for _ in range(DECISIONS)])
     actions = list(parts.experience.online.episodes())[-1]["action"][:-1]
-    bare = parts.env.slots.slots[0].simulator.env  # the collector is between two episodes
+    bare = parts.source.env.simulator.env  # the collector is between two episodes
     times = {
         "collect": collect,
         "bare": microseconds(lambda: [bare.reset(), *map(bare.step, actions.repeat(2, axis=0))]),
     }
     episodes = parts.cfg.num_eval_episodes
-    return times | {"evaluate": microseconds(lambda: parts.evaluator(number), episodes * DECISIONS)}
+    return times | {"evaluate": microseconds(lambda: parts.evaluator.play(number), episodes * DECISIONS)}
 
 
 def bookkeeping():
@@ -74,15 +74,17 @@ def bookkeeping():
         return wrapper
 
     def filled(loop):
-        replay, rng = loop.parts.experience.online, np.random.default_rng(0)
+        replay, rng = loop.experience.online, np.random.default_rng(0)
+        rows = {
+            key: rng.uniform(-1, 1, (501, *column.shape[1:])).astype(column.dtype)
+            for key, column in replay.rows(0, 0).items()
+        }
+        rows |= {"back": np.minimum(np.arange(501), 1), "terminated": np.zeros(501, bool)}
         for _ in range(2000):
-            states = rng.normal(size=(501, 24)).astype("f")
-            replay.begin({"state": states[0]})
-            for state in states[1:]:
-                replay.add(state[:6].clip(-1, 1), 0.5, {"state": state}, False)
+            replay.restore(replay.written, rows)
         loop.save()
         loop.save, loop._log_training = timed("checkpoints", loop.save), timed("logging", loop._log_training)
-        loop.parts.experience.log = timed("logging", loop.log)
+        loop.experience.log = timed("logging", loop.log)
         loop.state.averages.add = timed("logging", loop.state.averages.add)
         result["run_s"] = microseconds(lambda: run(loop), 1) / 1e6
 

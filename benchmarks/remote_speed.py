@@ -21,7 +21,7 @@ from common import record
 from gymnasium.spaces import Box
 
 import canter
-import canter.training
+import canter.training.train
 from canter.remote.actor import Actor, Options
 from canter.remote.link import Link
 

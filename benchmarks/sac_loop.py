@@ -17,7 +17,7 @@ ROUNDS, SECONDS = 5, 2.5
 SETTINGS = ["device=cpu", "verbose=true", "num_eval_episodes=0", "random_steps=200"]
 
 
-def in_turns(python, task, peers, with_canter=True):
+def in_turns(python, task, peers):
     """Each trainer's milliseconds per step in every round, and the seconds that each peer takes to start."""
     with ExitStack() as cleanup:
         running, firsts = {}, {}
@@ -25,11 +25,10 @@ def in_turns(python, task, peers, with_canter=True):
             arguments = ["--steps", 10**7, "--every", 100, "--episodes", 0]
             running[name] = cleanup.enter_context(closing(trainers.peer(python, name, task, *arguments)))
             firsts[name] = running[name].run_to(400)
-        if with_canter:
-            folder = cleanup.enter_context(tempfile.TemporaryDirectory())
-            ours = trainers.canter(folder, "agent=sac-classic", f"env={task}", *SETTINGS)
-            running["canter"] = cleanup.enter_context(closing(ours))
-            ours.run_to(400)
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+        ours = trainers.canter(folder, "agent=sac-classic", f"env={task}", *SETTINGS)
+        running["canter"] = cleanup.enter_context(closing(ours))
+        ours.run_to(400)
         rounds = [{name: each.ms_per_step(SECONDS) for name, each in running.items()} for _ in range(ROUNDS)]
     ms = {name: [times[name] for times in rounds] for name in running}
     start = {name: end - step * statistics.median(ms[name]) / 1000 for name, (step, end) in firsts.items()}

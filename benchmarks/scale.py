@@ -79,7 +79,7 @@ def large_buffer():
             key: np.ones((50_100, *column.shape[1:]), column.dtype)
             for key, column in replay.rows(0, 0).items()
         }
-        piece["is_first"] = np.arange(50_100) % 501 == 0
+        piece["back"] = np.minimum(np.arange(50_100) % 501, 1)
         for start in range(0, rows, 50_100):
             replay.restore(start, piece)
         result = results[rows] = {"memory_mb": round((psutil.Process().memory_info().rss - before) / 1e6)}

@@ -22,6 +22,8 @@ PEERS = {
 class Trainer:
     """A process that prints its environment step now and then. It runs only while it is being read."""
 
+    counter = r'step"?:? (\d+),'
+
     def __init__(self, command, environment=None):
         self.started = time.perf_counter()
         self.process = subprocess.Popen(
@@ -31,7 +33,7 @@ class Trainer:
     def rows(self):
         """(step, seconds since the process started, the line)."""
         for line in self.process.stdout:
-            if found := re.search(r'step"?:? (\d+),', line):
+            if found := re.search(self.counter, line):
                 yield int(found[1]), time.perf_counter() - self.started, line
         if self.process.wait():
             sys.exit(f"This failed: {' '.join(self.process.args)}")

@@ -22,6 +22,7 @@ from canter.utils.names import order
 from canter.utils.options import check_options
 from canter.utils.spec import Spec
 
+RATE_TOLERANCE = 1.05  # 29.97 is 30
 FEW_EPISODES = 16  # a stream's batches come from too few scenes below this
 log = logging.getLogger(__name__)
 
@@ -97,10 +98,13 @@ class Dataset:
         rest = [self._names, *(part.checksum for part in self.parts), *(part.orders for part in self.parts)]
         self.fingerprint = digest(self._format_1, rest) if any(rest) else self._format_1
         self.problems = [advise(part.prefix, problem) for part in self.parts for problem in part.problems]
-        if len(set(rates)) > 1:
-            self.problems.append(
-                f"The mixed datasets run at {rates} steps per second; the first rate is used."
+        if rates and max(rates) > RATE_TOLERANCE * min(rates):
+            problem = (
+                f"The mixed datasets run at {rates} steps per second, so one chunk would mean several speeds."
             )
+            if cfg.strict:
+                raise CanterError(f"{problem} To mix them all the same, give each part the same `fps`.")
+            self.problems.append(problem)
 
     def matches(self, saved: str) -> bool:
         """Whether this is the data that a run with that fingerprint trained on, in the same order."""

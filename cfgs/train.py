@@ -74,12 +74,12 @@ class TrainConfig(Config):
     precision: str = option("auto", "auto is bf16 where that is faster.", choices=("auto", "fp32", "bf16"))
     compile: bool | str = option(
         "auto",
-        "Compile update and policy; auto does if the run is long enough to gain.",
+        "Compile the steps marked pure; auto does if the run is long enough to gain.",
         choices=("auto", True, False),
     )
     cuda_graphs: bool | str = option(
         "auto",
-        "Replay each update as one CUDA graph; auto does on one NVIDIA GPU.",
+        "Replay each of them as one CUDA graph; auto does on one NVIDIA GPU.",
         choices=("auto", True, False),
     )
     threads: int | None = option(None, "torch's CPU threads; null is torch's own choice, at most 8.", ge=1)

@@ -144,6 +144,10 @@ class Env(EnvBase):
         }
         return self._tensordict(result.observation, info)
 
+    def _step_proc_data(self, next_tensordict_out: TensorDict) -> TensorDict:
+        """`_step` gives every entry in its final shape, so TorchRL need not look for those to complete."""
+        return next_tensordict_out
+
     def _bounded(self, action: torch.Tensor) -> Any:
         """An array for simulators on the CPU, and a tensor for the others."""
         if self.batch.device == "cpu":

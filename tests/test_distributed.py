@@ -6,11 +6,12 @@ import subprocess
 import sys
 import time
 
+import imitation_toys as toys
 import psutil
 import pytest
 import torch
-from imitation_support import column, imitate, settings
-from support import weights
+from imitation_support import column, imitate, made, settings
+from support import train, weights
 
 from canter import CanterError, Run
 from canter.training.ranks import Ranks
@@ -138,3 +139,14 @@ def test_torchrun_stops_on_one_ranks_signal_and_resumes_with_the_same_data(tmp_p
     done = launch(tmp_path, "torchrun", where, "resume=true", "device=cpu")
     assert done.returncode == 0, done.stderr
     assert_like_one_process(run, imitate(tmp_path / "alone", "diffusion", *options), tmp_path)
+
+
+def test_torch_optim_is_averaged_over_ranks_before_it_is_clipped(tmp_path):
+    data = [f"dataset.path={made(toys.demonstrate)}", "agent.obs_types=[state]", "env=none", "device=cpu"]
+    options = ["plugins=[outside_agents]", "agent=cloner", *data, "offline_steps=8", "agent.logging_freq=2"]
+    done = launch(tmp_path, "torchrun", *options, "run_dir=shared")
+    assert done.returncode == 0, done.stderr
+    shared, alone = Run(tmp_path / "shared"), train(tmp_path / "alone", *options)
+    for name in "train/loss", "train/grad_norm":
+        assert column(shared, name) == pytest.approx(column(alone, name), rel=1e-4)
+    torch.testing.assert_close(weights(shared.dir), weights(alone.dir))

@@ -62,11 +62,13 @@ def test_an_outside_agent_sweeps_and_learns_from_an_actor(tmp_path):
     run = train(
         tmp_path / "served",
         *short,
-        "num_steps=1200",
+        "num_steps=1500",
         "learner.local_actors=1",
-        "learner.publish_every_seconds=0.2",
-        "num_eval_episodes=10",
+        *(
+            "learner.publish_every_seconds=0.05",
+            "learner.max_lead=30",
+        ),  # so that it plays what was just learnt
+        *("num_eval_episodes=10", "agent.gamma=0.5", "random_steps=600"),
     )
     assert run.rows("learner/")[-1]["update"] >= 900
-    # What an actor collects depends on the clock, so the bar is low.
-    assert max(row["eval/episodic_success"] for row in run.rows("eval/")) >= 0.3
+    assert run.score >= 0.8

@@ -1,20 +1,23 @@
 """Compiled and graph-captured updates against plain ones."""
 
+import io
+import zipfile
 from contextlib import ExitStack
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from support import REACH, SHORT, TINY, assert_same_weights, train
 from test_agents import make, windows
 
-from canter import load_config
+from canter import CanterError, load_config
 from canter.agents.common.graphs import Graphs
 from canter.agents.optim import Adam
 from canter.cfgs.resolve import resolve
 from canter.training.ranks import Ranks
 from canter.training.setup import set_up
-from canter.utils.devices import has_compiler
+from canter.utils.devices import has_compiler, pick_device
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 COMPILED = pytest.param(
@@ -113,3 +116,36 @@ def test_a_machine_with_no_compiler_still_trains(tmp_path, monkeypatch):
     train(tmp_path / "asked", *settings, "compile=true")
     assert "cannot be compiled" in (tmp_path / "asked/train.log").read_text()
     assert_same_weights(tmp_path / "asked", train(tmp_path / "plain", *settings, "compile=false").dir)
+
+
+def test_a_cut_off_library_is_compiled_again(tmp_path, monkeypatch):
+    from torch import _inductor as inductor
+
+    from canter.agents.common.compiling import _build
+
+    def package(archive, files):
+        with zipfile.ZipFile(archive, "w") as library:
+            library.writestr("model.so", bytes(1000))
+
+    built = []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(inductor, "aot_compile", lambda *arguments, **options: built.append(1))
+    monkeypatch.setattr("torch._inductor.package.package_aoti", package)
+    monkeypatch.setattr(inductor, "aoti_load_package", lambda *arguments, **options: mock.Mock())
+    graph = torch.fx.symbolic_trace(torch.nn.ReLU())
+    for builds in 1, 1:
+        _build(graph, [torch.ones(1)], "step")
+        assert len(built) == builds
+    (library,) = tmp_path.rglob("*.pt2")
+    library.write_bytes(library.read_bytes()[:500])
+    _build(graph, [torch.ones(1)], "step")
+    assert len(built) == 2 and zipfile.ZipFile(io.BytesIO(library.read_bytes())).testzip() is None
+
+
+def test_a_job_that_was_given_a_gpu_that_torch_cannot_use_stops(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert pick_device("cuda") == "cpu"
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
+    assert pick_device("cpu") == "cpu"
+    with pytest.raises(CanterError, match="This job was given a GPU"):
+        pick_device("cuda")

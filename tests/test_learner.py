@@ -163,18 +163,21 @@ def test_running_freely_ignores_the_ratio(tmp_path):
 
 
 def test_it_learns_from_two_actors(tmp_path):
-    """No two runs with actors are alike, so this one goes on until it has learnt."""
-    settings = [*REACH, "num_eval_episodes=10", "eval_every_episodes=1000", "agent.batch_size=64"]
-    settings += ["learner.max_lead=40", "learner.publish_every_seconds=0.05", "resume=true"]
-    reach = "env.factory=toys:Reach"
-    for episodes in range(60, 661, 60):
-        with Acting(tmp_path, reach) as one, Acting(tmp_path, reach) as two:
-            run = train(tmp_path, *BASE, *settings, f"num_episodes={episodes}")
-        acted = np.mean([row["rollout/episodic_success"] for row in run.rows("rollout/")[-20:]])
-        if run.score == 1 and acted >= 0.8:
-            break
-    assert run.score == 1 and acted >= 0.8
+    """Actors draw their own seeds, so the task is one that any seed learns: shaped, with a short horizon."""
+    settings = [
+        *REACH,
+        "+env.kwargs.shaped=true",
+        "num_episodes=80",
+        "num_eval_episodes=10",
+        "random_episodes=25",
+    ]
+    settings += ["eval_every_episodes=80", "agent.batch_size=64", "agent.gamma=0.5", "agent.tau=0.2"]
+    settings += ["learner.max_lead=40", "learner.publish_every_seconds=0.05"]
+    with Acting(tmp_path, "env.factory=toys:Reach") as one, Acting(tmp_path, "env.factory=toys:Reach") as two:
+        run = train(tmp_path, *BASE, *settings)
     assert one.actor.courier.acknowledged and two.actor.courier.acknowledged
+    assert run.score == 1
+    assert np.mean([row["rollout/episodic_success"] for row in run.rows("rollout/")[-20:]]) >= 0.8
 
 
 def test_a_learner_never_opens_a_real_robot(tmp_path):

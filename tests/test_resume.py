@@ -81,10 +81,11 @@ def test_an_ignored_signal_is_heard_if_only_the_shell_ignored_it(number, heard):
         signal.signal(number, before)
 
 
-@pytest.mark.parametrize("agent", ["iqrl", "sac"])
-def test_sigkill_at_random_moments_changes_nothing(tmp_path, agent):
+@pytest.mark.parametrize(("agent", "count"), [("iqrl", 1), ("sac", 4)])
+def test_sigkill_at_random_moments_changes_nothing(tmp_path, agent, count):
     # Saving after every action puts most kills inside a save. The small buffer wraps around.
     settings = [*TINY[agent], *CARTPOLE, *SHORT, "num_episodes=10", "buffer_size=64", "threads=1"]
+    settings += [f"num_envs={count}", "env_workers=0"]
     killed, moments = tmp_path / "killed", random.Random(agent)
     for update in (moments.randrange(10, 50), moments.randrange(60, 100)):
         process = start(

@@ -1,12 +1,14 @@
-"""Runs and a dataset that version 0.1.0 wrote, in format 1. They must open whole in every later version."""
+"""Runs, an export and a dataset that version 0.1.0 wrote, in format 1. They must open whole in every later version."""
 
 import shutil
 
+import numpy as np
 import pytest
 from support import ROOT, train
 
-from canter import Run
+from canter import Run, load_policy
 from canter.cli import main
+from canter.runs.replays import load_replays
 
 
 @pytest.mark.parametrize("agent", ["sac", "iqrl", "diffusion", "act"])
@@ -22,3 +24,24 @@ def test_a_stored_run_scores_as_it_did_and_resumes(tmp_path, capsys, agent):
     assert run.rows()[: len(before)] == before
     assert run.checkpoint("last").name == "30"
     assert "Resuming at" in (run.dir / "train.log").read_text()
+
+
+def test_a_stored_export_acts_as_it_did():
+    assert load_policy(ROOT / "tests/stored/1/export")([0.6, 0.8, -1.0]) == pytest.approx(
+        [0.30382735], abs=1e-6
+    )
+
+
+def test_a_run_stored_within_an_episode_with_a_full_buffer_goes_on_from_there(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/1/midway", tmp_path / "run", symlinks=True)
+    for lengths in [10, 20, 20, 10], [19, 20, 20, 1]:
+        episodes = list(load_replays(folder)["online"].episodes())
+        assert [len(episode["state"]) - 1 for episode in episodes] == lengths
+        for episode in episodes:  # the pendulum's own equations
+            (cos, sin, speed), torque = episode["state"].T, episode["action"][:-1, 0]
+            expected = (speed[:-1] + 0.05 * (15 * sin[:-1] + 3 * torque)).clip(-8, 8)
+            np.testing.assert_allclose(speed[1:], expected, atol=1e-4)
+            costs = np.arctan2(sin, cos)[:-1] ** 2 + 0.1 * speed[:-1] ** 2 + 0.001 * torque**2
+            np.testing.assert_allclose(episode["reward"][:-1], -costs, atol=1e-4)
+        train(folder, "resume=true", "num_steps=101")
+    assert "cannot be rebuilt" not in (folder / "train.log").read_text()

@@ -73,6 +73,49 @@ def test_windows_match_a_plain_listing(lengths, capacity, history, past, future)
     assert torch.equal(batch["reward"], batch["action"][..., 0])
 
 
+@given(
+    st.lists(st.sets(st.integers(0, 3), min_size=1), min_size=8, max_size=40), st.integers(24, 90), st.data()
+)
+def test_streams_at_any_pace_give_every_whole_window_and_no_other(turns, capacity, data):
+    """The observation is 1000 * stream + 100 * episode + step, and episodes end at random."""
+    replay, values, window = (
+        Replay(SPEC, capacity, 2),
+        [0, 1000, 2000, 3000],
+        Window(("state",), range(2), (0, 2), 2),
+    )
+    for streams in turns:
+        steps = []
+        for stream in sorted(streams):
+            value = values[stream]
+            steps.append(
+                step({"state": [1.0 * value]}, [value], 0, {"state": [value + 1.0]}, value % 100 == 0, stream)
+            )
+            values[stream] = (
+                value + 1 if data.draw(st.integers(0, 5)) or value % 1000 > 800 else value // 100 * 100 + 100
+            )
+        replay.add(torch.cat(steps))
+    episodes = [episode["state"][:, 0].astype(int).tolist() for episode in replay.episodes()]
+    assert all(rows == list(range(rows[0], rows[-1] + 1)) for rows in episodes)
+    assert len(replay) == sum(len(rows) - 1 for rows in episodes)
+    assert replay.oldest or len(replay) == sum(map(len, turns))
+    possible = {
+        (rows[max(t - 1, 0)], rows[t], rows[min(t + 2, len(rows) - 1)]): t > 0 or rows[0] % 100 == 0
+        for rows in episodes
+        for t in range(len(rows) - 1)
+    }
+    drawn = set(
+        map(
+            tuple,
+            sample(replay, window, 3000)["observation", "state"].flatten(1)[:, [0, 1, 3]].int().tolist(),
+        )
+    )
+    assert {key for key, is_whole in possible.items() if is_whole} <= drawn <= set(possible)
+
+    reloaded = Replay(SPEC, capacity, 2)
+    reloaded.restore(replay.oldest, replay.rows(replay.oldest, replay.written))
+    assert len(reloaded) == len(replay) and (sample(reloaded, window, 50) == sample(replay, window, 50)).all()
+
+
 def test_steps_are_drawn_uniformly_whatever_the_episode_length():
     episodes = sample(filled([1, 9]), Window(("state",), range(5)), size=20_000)["action"][:, 0, 0] // 100
     assert abs(episodes.mean() - 0.9) < 0.01

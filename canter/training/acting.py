@@ -23,5 +23,6 @@ def controller_for(env: Env, policy: Policy, explore: bool, graphs: Graphs | Non
         return Controller(policy, env.count, env.texts, explore, graphs)
     if cfg.exploration_limit is None:
         return Controller(policy, env.count, env.texts, explore)
-    ramp = RAMP_UPDATES if cfg.ramp_updates is None else cfg.ramp_updates
+    # None is a run that was trained elsewhere. Its policy is played as it is, unless it is still learning.
+    ramp = RAMP_UPDATES * explore if cfg.ramp_updates is None else cfg.ramp_updates
     return CautiousController(policy, env.task_spec, env.texts, explore, cfg.exploration_limit, ramp)

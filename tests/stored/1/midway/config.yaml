@@ -1,0 +1,176 @@
+format_version: 1
+agent:
+  kind: sac
+  name: sac-small
+  obs_types:
+  - state
+  batch_size: 16
+  logging_freq: 10
+  device: cpu
+  precision: fp32
+  compile: false
+  cuda_graphs: auto
+  verbose: false
+  utd_ratio: 0.2
+  update_every: step
+  gamma: 0.98
+  nstep: 1
+  frame_stack: null
+  vision:
+    trunk: small
+    widths:
+    - 16
+    - 32
+    - 32
+    pretrained: true
+    frozen: false
+    crop: 1.0
+    shift: 4
+    colour: 0.0
+    architecture: null
+  camera_features: 64
+  actor_update_freq: 2
+  critic_dims:
+  - 8
+  actor_dims:
+  - 8
+  norm: bn
+  activation: relu
+  project_weights: true
+  num_critics: 1
+  q_sample_size: 1
+  actor_q: min
+  num_atoms: 11
+  tau: 0.1
+  lr: 0.003
+  lr_end_factor: 0.1
+  lr_decay_updates: 1000000
+  init_temperature: 0.01
+  target_entropy: -0.5
+  entropy_backup: true
+  log_std_min: -10.0
+  gripper_choices: null
+  gripper_penalty: 0.02
+env:
+  simulator: gym
+  name: Pendulum-v1
+  task: ''
+  action_repeat: 1
+  max_episode_steps: 20
+  instruction: null
+  real: false
+  timeout: 300.0
+  kwargs: {}
+  image_size: 64
+dataset:
+  path: null
+  weight: 1.0
+  state: null
+  vectors: {}
+  cameras: null
+  image_size: null
+  bgr_cameras: []
+  actions: null
+  action_scale: []
+  action_offset: []
+  action_mask: []
+  fps: null
+  episodes: null
+  exclude: []
+  only_successful: false
+  only_labelled: false
+  drop_last: 0
+  subsample_length: null
+  episode_end: stored
+  allow_missing: false
+  split: null
+  valid_split: null
+  valid_fraction: 0.0
+  split_seed: 0
+  mix: {}
+  cache_dir: null
+  cache_gb: 50.0
+  stream_gb: 2.0
+  stream_steps: 64
+learner:
+  listen: null
+  local_actors: 0
+  publish_every_seconds: 4.0
+  run_freely: false
+  actor_hz: null
+  max_lead: 500
+  inbox_mb: 1024.0
+operator: null
+run_dir: /runs/midway
+resume: false
+checkpoint: null
+seed: 42
+debug: false
+plugins: []
+env_name: Pendulum-v1
+task_name: ''
+action_repeat: 1
+max_episode_steps: 20
+num_episodes: 6
+num_steps: 90
+random_episodes: 2
+random_steps: null
+offline_steps: 0
+buffer_size: 64
+demo_share: 0.5
+prefetch: 5
+data_workers: 0
+device: cpu
+precision: fp32
+compile: false
+cuda_graphs: auto
+threads: 1
+eval_every_episodes: 2
+eval_every_steps: 25
+eval_every_updates: 5000
+eval_after_updates: 0
+num_eval_episodes: 2
+eval_seed: 100000
+eval_batch_size: 10
+eval_workers: 0
+eval_envs: {}
+eval_stop_on_success: false
+valid_samples: 1024
+checkpoint_every_seconds: 300.0
+checkpoint_every_updates: null
+checkpoint_at: []
+keep_checkpoints: 2
+verbose: false
+capture_eval_video: false
+capture_train_video: false
+keep_videos: 10
+log_dormant_neuron_ratio: false
+use_tensorboard: false
+use_wandb: false
+run_name: sac-small-2027-01-04_18-00-17
+wandb_project_name: iqrl
+wandb_entity: null
+wandb_group: null
+wandb_tags: []
+wandb_notes: null
+wandb_mode: null
+typed_keys:
+- agent
+- agent.critic_dims
+- agent.actor_dims
+- agent.num_atoms
+- env
+- max_episode_steps
+- num_episodes
+- random_episodes
+- eval_every_episodes
+- num_eval_episodes
+- agent.batch_size
+- agent.logging_freq
+- device
+- buffer_size
+- num_steps
+- eval_every_steps
+- keep_checkpoints
+- agent.utd_ratio
+- run_dir
