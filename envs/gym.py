@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +85,11 @@ class CustomConfig(GymConfig):
         return made
 
     def make_batch(self, count: int | None, pixels: bool) -> Simulator | Batch:
+        with suppress(
+            CannotRender
+        ):  # it may draw its own cameras with MuJoCo, which chooses a backend on import
+            if pixels and not self.real:
+                require_opengl()
         with without_opengl():
             build: Callable[..., Any] = import_object(self.factory, "env.factory")
             kwargs = dict(self.kwargs)

@@ -35,9 +35,7 @@ class Pool(NativeBatch):
             self.close()
             # Its seeds are int32, and one is added for each environment. A training seed has bit 31 set.
             seed = int(seeds[0]) % 2**29 + 2**30 * (int(seeds[0]) >= 2**31)
-            self.pool = self.envpool.make_gymnasium(
-                self.cfg.name, **self.settings, seed=seed, render_mode="rgb_array"
-            )
+            self.pool = self.envpool.make_gymnasium(self.cfg.name, **self.settings, seed=seed)
         return self._reset_some(np.ones(self.count, bool), seeds)
 
     def _reset_some(self, mask: np.ndarray, seeds: np.ndarray) -> Observation:
@@ -58,11 +56,9 @@ class Pool(NativeBatch):
         return Transition(self.read(raw), reward, terminated, truncated, success_of(info))
 
     def render(self, index: int) -> np.ndarray:
-        assert self.pool is not None
-        try:
-            return self.pool.render([index])[0]
-        except RuntimeError as error:
-            raise CannotRender(f"envpool cannot draw here: {error}") from error
+        raise CannotRender(
+            "envpool ends the whole process where it cannot draw, so canter does not ask it to."
+        )
 
     def close(self) -> None:
         if self.pool is not None:

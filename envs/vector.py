@@ -9,7 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from canter.envs.batch import UNDEFINED
 from canter.envs.gym import GymConfig, action_bounds, cannot_keep, check_wrappers, time_limits, wrappers_of
 from canter.envs.native import NativeBatch, Observation, OwnRandomness, Transition, where
-from canter.envs.rendering import CannotRender
+from canter.envs.rendering import CannotRender, require_opengl
 from canter.utils.errors import CanterError
 
 MODES = ("NextStep", "SameStep", "Disabled")
@@ -86,13 +86,19 @@ class Vector(NativeBatch):
         return Transition(final, reward, terminated, truncated, success, restarted=observation)
 
     def render(self, index: int) -> np.ndarray:
-        if self.env.render_mode != "rgb_array":
-            raise CannotRender("The vector environment was not made with render_mode='rgb_array'.")
         inner = self.env.unwrapped
-        frame = inner.envs[index].render() if isinstance(inner, SyncVectorEnv) else self.env.render()[index]
-        return torch.as_tensor(np.ascontiguousarray(frame) if isinstance(frame, np.ndarray) else frame).numpy(
-            force=True
-        )
+        if self.env.render_mode != "rgb_array" or isinstance(
+            inner, AsyncVectorEnv
+        ):  # whose workers have no OpenGL
+            raise CannotRender(
+                "A vector environment must be in this process, and have render_mode='rgb_array'."
+            )
+        if not isinstance(inner, SyncVectorEnv):
+            frame = self.env.render()[index]
+            return frame.numpy(force=True) if isinstance(frame, torch.Tensor) else frame
+        if hasattr(inner.envs[index].unwrapped, "mujoco_renderer"):
+            require_opengl()
+        return np.asarray(inner.envs[index].render())
 
     def close(self) -> None:
         self.env.close()
