@@ -1,13 +1,19 @@
 """Runs, an export and a dataset that version 0.1.0 wrote, in format 1. They must open whole in every later version."""
 
 import shutil
+from dataclasses import asdict
 
 import numpy as np
 import pytest
+import yaml
 from support import ROOT, train
 
 from canter import Run, load_policy
+from canter.buffers.dataset_config import DatasetConfig
+from canter.cfgs.resolve import from_dict
 from canter.cli import main
+from canter.cluster.sweep import Job
+from canter.reports.grouping import entries
 from canter.runs.replays import load_replays
 
 
@@ -45,3 +51,15 @@ def test_a_run_stored_within_an_episode_with_a_full_buffer_goes_on_from_there(tm
             np.testing.assert_allclose(episode["reward"][:-1], -costs, atol=1e-4)
         train(folder, "resume=true", "num_steps=101")
     assert "cannot be rebuilt" not in (folder / "train.log").read_text()
+
+
+@pytest.mark.parametrize("agent", ["sac", "iqrl", "diffusion", "act"])
+def test_a_stored_run_and_a_new_one_with_its_settings_are_seeds_of_one_method(tmp_path, agent):
+    stored = Run(shutil.copytree(ROOT / "tests/stored/1" / agent, tmp_path / "old", symlinks=True))
+    config = asdict(from_dict(stored.config)) | {"seed": 7}
+    if agent in ("sac", "iqrl"):
+        config["dataset"] = asdict(DatasetConfig())
+    new = shutil.copytree(stored.dir, tmp_path / "new", symlinks=True)
+    (new / "config.yaml").write_text(yaml.safe_dump({"format_version": 2, **config}))
+    runs = entries([Job(stored.dir), Job(new)])
+    assert [run.method for run in runs] == [stored.config["agent"]["name"]] * 2

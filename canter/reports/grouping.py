@@ -15,14 +15,35 @@ _IGNORED = re.compile(
     r"seed|run_dir|run_name|resume|trust|plugins|typed_keys|env_name|task_name|env\.(name|task)|agent\.(name|kind)"
     r"|action_repeat|max_episode_steps|agent\.(device|precision|compile|cuda_graphs|verbose)"
 )
-# The machine, the budget and logging. These split a method only where the same seed was run with both values.
+# The machine, the budget, logging and how images are found.
+# These split a method only where the same seed was run with both values.
 _MINOR = re.compile(
     r"device|threads|compile|cuda_graphs|buffer_device|prefetch|\w+_workers|num_episodes|num_steps|verbose|agent\.logging_freq"
     r"|(eval_every|eval_after|eval_batch|checkpoint|keep|capture|log|use|wandb)_\w+|dataset\.cache_\w+"
-    r"|learner\.(listen|tls\w*|token\w*)"
+    r"|learner\.(listen|tls\w*|token\w*)|env\.images"
 )
 _FROZEN = re.compile(r"/[^\"]*/\.code/user-\w+/")
 _UNSETTLED = {"precision": "auto", "compile": "auto", "threads": None}  # until a run starts
+# Settings that older runs lack, with the defaults under which they ran.
+_ADDED = {
+    "num_envs": "null",
+    "env_workers": "null",
+    "buffer_device": "auto",
+    "agent.critic_obs_types": "[]",
+    "agent.normalize_observations": "false",
+    "agent.saturation_penalty": "0.0",
+    "env.action_names": "null",
+    "env.exploration_limit": "0.1",
+    "env.images": "hwc",
+    "env.ramp_updates": "null",
+    "env.separate": "[]",
+    "env.state": "null",
+    "env.state_names": "null",
+    "env.timeout": "300.0",
+    "dataset.pin": "null",
+    "dataset.strict": "true",
+    "dataset.use_stored_names": "true",
+}
 
 
 class Entry:
@@ -31,6 +52,11 @@ class Entry:
     def __init__(self, job: Job, state: str, config: dict[str, Any]) -> None:
         config = hidden(config)
         self.job, self.state, self.config, self.settings = job, state, config, _flat(config)
+        self.settings |= {key: value for key, value in _ADDED.items() if key not in self.settings}
+        if not (config["dataset"]["path"] or config["dataset"]["mix"]):
+            self.settings = {
+                key: text for key, text in self.settings.items() if not key.startswith("dataset.")
+            }
         self.agent = self.method = config["agent"]["name"]
         self.seed = job.config["seed"]
         self.task = job.status.get("env") or job.plan.get("task") or config["env_name"]
