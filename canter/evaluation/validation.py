@@ -101,7 +101,7 @@ def plot_actions(true: np.ndarray, predicted: np.ndarray, names: list[str], epis
     shown = sorted(np.argsort(-spans, kind="stable")[: min(moving or len(spans), PLOTTED_ACTIONS)])
     columns = min(math.ceil(len(shown) / 4), 4)
     rows = math.ceil(len(shown) / columns)
-    figure = Figure((2 + 4 * columns, 1 + 1.6 * rows), layout="constrained")
+    figure = Figure((3 + 4 * columns, 1 + 1.6 * rows), layout="constrained")
     cut = f", and these {len(shown)} move most" if moving > len(shown) else ""
     figure.suptitle(f"Held-out episode {episode}: {moving} of {len(spans)} actions move{cut}")
     figure.supxlabel("step", fontsize="medium")
