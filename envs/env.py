@@ -19,7 +19,7 @@ from canter.envs.workers import Workers
 from canter.utils import signals
 from canter.utils.errors import CanterError
 from canter.utils.matching import Alignment
-from canter.utils.spec import Spec
+from canter.utils.spec import ENV_STATE, Spec
 
 IN_SIMULATOR = "This happened in the simulator."  # a note on its exceptions
 # What a step tells besides the observation, the reward and the end flags, with its value after a reset.
@@ -218,7 +218,7 @@ def _cores() -> int:
 
 
 def _named(spec: Spec, cfg: EnvConfig) -> Spec:
-    names = dict(spec.names)
+    names = spec.names | ({} if cfg.state_names is None else {ENV_STATE: spec.names_of("state")})
     state = spec.observations["state"].size if "state" in spec.observations else 0
     for key, given, size in ("state", cfg.state_names, state), ("action", cfg.action_names, spec.action_dim):
         if given and (len(given) != size or len(set(given)) != size):

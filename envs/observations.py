@@ -171,3 +171,8 @@ def _leaves(raw: Any, path: str, batched: bool, depth: int = 0) -> Iterator[tupl
             yield path, torch.from_numpy(np.require(value, requirements=["C", "W"]))
         else:
             yield path, value
+
+
+def entries_of(raw: Any) -> list[tuple[str, np.ndarray]]:
+    """The arrays in one observation, each with its dotted name."""
+    return list(_leaves(raw, "", False))

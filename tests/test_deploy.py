@@ -115,7 +115,7 @@ def test_bad_observations_are_refused_and_a_new_instruction_is_encoded(tmp_path)
     for change, message in [
         ({"state": [np.nan]}, "state is not finite"),
         ({"state": [0, 0]}, r"needs the observation state \[1\]"),
-        ({"pixels.top": good["pixels.top"] / 255}, "must be uint8"),
+        ({"pixels.top": good["pixels.top"] - 0.5}, "Give it as uint8 or from 0 to 1"),
         ({"instruction": 1}, "must be text"),
     ]:
         with pytest.raises(CanterError, match=message):

@@ -8,7 +8,7 @@ import numpy as np
 
 from canter.utils.errors import CanterError
 from canter.utils.names import order
-from canter.utils.spec import GOAL, Feature, Spec
+from canter.utils.spec import ENV_STATE, GOAL, Feature, Spec
 
 # How far outside the environment's action bounds the demonstrations' mean may lie, as a share of those bounds.
 SLACK = 0.1
@@ -33,6 +33,7 @@ class Alignment:
 
     def _reordered(self, given: Spec) -> Spec:
         def chosen(key: str, values: list[Any]) -> list[Any]:
+            key = "state" if key == ENV_STATE else key
             return [values[place] for place in self.orders[key]] if key in self.orders else values
 
         return replace(

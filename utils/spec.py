@@ -12,6 +12,8 @@ from typing import Any
 from canter.utils.errors import unknown
 
 GOAL = "goal."
+ENV_STATE = "env.state"  # in `Spec.names`: what the environment's dict calls the numbers that were renamed
+FIRST_BOUNDS = "first_bounds"  # in `Spec.stats`: the action's `min` and `max` before any fine-tuning
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 from canter.agents.base import Policy
 from canter.cfgs.secrets import storable
 from canter.deploy.loading import DESCRIPTION, load_trained
+from canter.deploy.reading import TrainingEnv
 from canter.runs.checkpoints import POLICY
 from canter.runs.run import FORMAT_VERSION, Run
 from canter.runs.weights import tensor_bytes
@@ -20,11 +21,12 @@ PROGRAM = "policy.pt2"
 
 
 def export(run: Run, out: Path, checkpoint: str | int = "best", trust: bool = False) -> Path:
-    """`out` appears whole, or not at all."""
+    """Writes to a temporary folder and renames it, so that `out` is never left incomplete."""
     out = out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise CanterError(f"{out} exists and is not an empty folder. Choose another.")
     policy, cfg, spec = load_trained(run, checkpoint, "cpu", trust)
+    env = TrainingEnv.of_run(run.settings["env"])
     description = {
         "format_version": FORMAT_VERSION,
         "checkpoint": run.checkpoint(checkpoint).name,
@@ -32,6 +34,7 @@ def export(run: Run, out: Path, checkpoint: str | int = "best", trust: bool = Fa
         "history": policy.n_obs_steps,
         "ensemble_decay": policy.ensemble_decay,
         "spec": dataclasses.asdict(spec),
+        "env": env and dataclasses.asdict(env),
         **storable({"agent": dataclasses.asdict(cfg)}),
     }
     staging = out.with_name(f".{out.name}.{os.getpid()}.partial")
@@ -56,11 +59,13 @@ def _program(policy: Policy) -> torch.export.ExportedProgram:
         if key not in policy.optional
     }
     policy.requires_grad_(False)
-    for weight in policy.parameters():  # the archive takes any other layout for a shared tensor
+    for (
+        weight
+    ) in policy.parameters():  # or `torch.export.save` mistakes a channels-last weight for a shared one
         weight.data = weight.data.contiguous()
     batch = {key: {0: torch.export.Dim.DYNAMIC} for key in example}
     program = torch.export.export(policy, (example,), dynamic_shapes=(batch,))
-    program.example_inputs = None  # which would be saved as a pickle
+    program.example_inputs = None  # they would be saved as a pickle
     for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # they name this machine's files
+        node.meta.pop("stack_trace", None)  # it has the paths of this machine's files
     return program

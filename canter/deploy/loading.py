@@ -12,6 +12,7 @@ from canter.cfgs.registry import AGENTS
 from canter.cfgs.resolve import from_dict
 from canter.cfgs.secrets import restored
 from canter.deploy.policy import DeployedPolicy
+from canter.deploy.reading import TrainingEnv
 from canter.runs.checkpoints import POLICY
 from canter.runs.resume import policy_settings
 from canter.runs.run import Run, check_version
@@ -36,7 +37,8 @@ def load_trained(run: Run, checkpoint: str | int, device: str, trust: bool = Fal
     return _load(policy_settings(run, trust), run.spec, run.checkpoint(checkpoint), device)
 
 
-def _load_exported(folder: Path, device: str, trust: bool) -> Trained:
+def read_export(folder: Path, trust: bool) -> tuple[dict[str, Any], Spec, TrainingEnv | None]:
+    """The agent's settings, its spec, and how its run read the environment."""
     path = folder / DESCRIPTION
     try:
         description = read_json(path)
@@ -46,11 +48,12 @@ def _load_exported(folder: Path, device: str, trust: bool) -> Trained:
             raise CanterError(
                 f"{path} is of agent={settings['kind']}. Import the code that registers it first."
             )
+        env = TrainingEnv.of_export(description, spec, AGENTS[settings["kind"]].needs_rewards)
     except (ValueError, KeyError, TypeError) as error:
         raise CanterError(f"{path} does not describe a policy: {error!r}") from None
     if not trust:
         check_named({"agent": settings}, {}, folder)
-    return _load(restored({"agent": settings})["agent"], spec, folder, device)
+    return restored({"agent": settings})["agent"], spec, env
 
 
 def _load(settings: dict[str, Any], spec: Spec, folder: Path, device: str) -> Trained:
@@ -77,7 +80,9 @@ def load_policy(
     """
     folder = run.dir if isinstance(run, Run) else Path(run).expanduser()
     if not (folder / DESCRIPTION).is_file():
-        return DeployedPolicy(load_trained(Run(folder), checkpoint, device, trust).policy, compile)
+        policy = load_trained(source := Run(folder), checkpoint, device, trust).policy
+        return DeployedPolicy(policy, compile, TrainingEnv.of_run(source.settings["env"]))
     if checkpoint != "best":
         raise CanterError(f"{folder} is an exported policy, which has only one checkpoint.")
-    return DeployedPolicy(_load_exported(folder, device, trust).policy, compile)
+    settings, spec, env = read_export(folder, trust)
+    return DeployedPolicy(_load(settings, spec, folder, device).policy, compile, env)
