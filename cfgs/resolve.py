@@ -128,7 +128,8 @@ def _check_together(cfg: TrainConfig) -> None:
     if cfg.resume:  # the saved config decides the rest
         return
     fill_budget(cfg)
-    check_plan(cfg)
+    if cfg.checkpoint is None or "agent" in cfg.typed_keys:  # or the checkpoint may yet bring another agent
+        check_plan(cfg)
 
 
 def fill_budget(cfg: TrainConfig) -> None:

@@ -1,4 +1,4 @@
-"""Between the robot's units and the numbers that an imitation policy works with."""
+"""Normalising an imitation policy's observations and actions."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +14,10 @@ GOAL_STATE = f"{GOAL}state"
 
 
 class Scale(nn.Module):
-    """Maps the data's range to [-1, 1], or its mean and deviation to 0 and 1. A constant is only centred."""
+    """Maps the data's range to [-1, 1], or its mean and standard deviation to 0 and 1. A constant is only centred.
+
+    `low` and `high` are the data's range, normalised.
+    """
 
     centre: Tensor
     radius: Tensor
@@ -26,29 +29,46 @@ class Scale(nn.Module):
         for name, value in ("centre", 0.0), ("radius", 1.0), ("low", -1.0), ("high", 1.0):
             self.register_buffer(name, torch.full(shape, value))
 
-    def take(self, stats: Mapping[str, Sequence[float] | Tensor], by_range: bool) -> "Scale":
+    def set_stats(self, stats: Mapping[str, Sequence[float] | Tensor], by_range: bool) -> "Scale":
         mean, std, low, high = (
             torch.as_tensor(stats[name]).to(self.low) for name in ("mean", "std", "min", "max")
         )
         centre, radius = ((high + low) / 2, (high - low) / 2) if by_range else (mean, std)
         self.centre.copy_(centre)
-        self.radius.copy_(radius.where(radius > 1e-6 * centre.abs().clamp(min=1), 1))
+        self.radius.copy_(radius.where(_varies(radius, centre), 1))
         self.low.copy_(self(low))
         self.high.copy_(self(high))
         return self
 
     def fit(self, rows: Tensor) -> None:
-        self.take({"mean": rows.mean(0), "std": rows.std(0), "min": rows.amin(0), "max": rows.amax(0)}, False)
+        self.set_stats(
+            {"mean": rows.mean(0), "std": rows.std(0), "min": rows.amin(0), "max": rows.amax(0)}, False
+        )
+
+    def cover(self, other: "Scale") -> None:
+        """Widen the range to include that of `other`'s data. What has been seen keeps its normalised value."""
+        low, high = self.unnormalise(self.low), self.unnormalise(self.high)
+        was_constant = ~_varies((high - low) / 2, self.centre)
+        low, high = low.minimum(other.unnormalise(other.low)), high.maximum(other.unnormalise(other.high))
+        # A constant is normalised to 0 by any radius, so its radius is free to fit the new data.
+        reach = (high - self.centre).maximum(self.centre - low)
+        self.radius.copy_(reach.where(was_constant & _varies(reach, self.centre), self.radius))
+        self.low.copy_(self(low))
+        self.high.copy_(self(high))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.centre) / self.radius
 
-    def undo(self, x: Tensor) -> Tensor:
+    def unnormalise(self, x: Tensor) -> Tensor:
         return torch.addcmul(self.centre, x, self.radius)
 
 
+def _varies(radius: Tensor, centre: Tensor) -> Tensor:
+    return radius > 1e-6 * centre.abs().clamp(min=1)
+
+
 class Coordinates(nn.Module):
-    """Normalises vector observations and actions. Whatever is relative is measured by `calibrate`."""
+    """Normalises vector observations and actions. Relative ones need statistics of their own, from `calibrate`."""
 
     low: Tensor
     high: Tensor
@@ -69,7 +89,7 @@ class Coordinates(nn.Module):
         self.register_buffer("relative_to", torch.tensor(relative_to, dtype=torch.int64), persistent=False)
         self.frame = ObjectFrame(spec, relative_to, object_pose, mirror) if object_pose else None
         scales = {
-            key: Scale(feature.size).take(spec.stats[key.removeprefix(GOAL)], by_range)
+            key: Scale(feature.size).set_stats(spec.stats[key.removeprefix(GOAL)], by_range)
             for key, feature in spec.observations.items()
             if not feature.is_image and key != "instruction"
         }
@@ -78,7 +98,7 @@ class Coordinates(nn.Module):
             scales["state"] = Scale(history, ObjectFrame.FEATURES + len(self.frame.others))
         self.sizes = {key: scale.centre.shape[-1] for key, scale in scales.items()}
         self.scales = nn.ModuleList(scales.values())
-        self.action = Scale(horizon, spec.action_dim).take(spec.stats["action"], by_range)
+        self.action = Scale(horizon, spec.action_dim).set_stats(spec.stats["action"], by_range)
         self.register_buffer("low", torch.tensor(spec.action_low))
         self.register_buffer("high", torch.tensor(spec.action_high))
 
@@ -88,6 +108,13 @@ class Coordinates(nn.Module):
         if self.frame is not None:
             scale = self.scales[list(self.sizes).index("state")]
             scale.fit(self.frame(observation["state"], observation.get(GOAL_STATE)))  # type: ignore[operator]
+
+    def cover(self, other: "Coordinates") -> None:
+        """For fine-tuning: also take in the ranges that `other` has from the new data."""
+        for own, new in zip((*self.scales, self.action), (*other.scales, other.action), strict=True):
+            own.cover(new)
+        self.low.copy_(self.low.minimum(other.low))
+        self.high.copy_(self.high.maximum(other.high))
 
     def vectors(self, observation: Observation) -> dict[str, Tensor]:
         """Each as [batch, history, sizes[key]]."""
@@ -100,8 +127,8 @@ class Coordinates(nn.Module):
         return self.action(self._relative(action, observation))
 
     def to_robot(self, unit: Tensor, observation: Observation) -> Tensor:
-        """Never outside the range of the demonstrations."""
-        action = self.action.undo(unit)
+        """Clipped to the range of the demonstrations."""
+        action = self.action.unnormalise(unit)
         if self.frame is not None:
             action = turned(action, self.frame.axes(observation["state"])[0].mT)
         if len(self.relative_to):
@@ -114,7 +141,7 @@ class Coordinates(nn.Module):
         return action if self.frame is None else turned(action, self.frame.axes(observation["state"])[0])
 
     def _origin(self, observation: Observation) -> Tensor:
-        # Column -1, of the dimensions that stay absolute, is this added zero.
+        # An action that stays absolute has the column -1, which selects the zero that is padded on.
         return nn.functional.pad(observation["state"][:, -1:], (0, 1))[..., self.relative_to]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from canter.utils.spec import Spec
+from canter.utils.spec import FIRST_BOUNDS, Spec
 
 
 class ObjectFrame(nn.Module):
@@ -31,7 +31,8 @@ class ObjectFrame(nn.Module):
         self.register_buffer(
             "landmark", torch.tensor(spec.stats["state"]["mean"])[self.pose], persistent=False
         )
-        self.near = (spec.action_high[0] - spec.action_low[0]) / 40
+        bounds = spec.stats.get(FIRST_BOUNDS, {"min": spec.action_low, "max": spec.action_high})
+        self.near = (bounds["max"][0] - bounds["min"][0]) / 40
 
     def axes(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """The newest frame's axes as the rows of [batch, 2, 2], and -1 where it is flipped as [batch, 1]."""

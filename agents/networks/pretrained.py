@@ -16,7 +16,7 @@ from canter.utils.errors import CanterError, require
 
 class Pretrained(nn.Module):
     def fetch(self, resumed: bool) -> None:
-        """Take the published weights. `resumed` says that a checkpoint's weights have been loaded already."""
+        """Load the published weights. With `resumed`, those of a checkpoint are there already and stay."""
         raise NotImplementedError
 
 
@@ -28,18 +28,18 @@ def fetch_pretrained(network: nn.Module, resumed: bool = False) -> None:
 
 @contextmanager
 def hub(setting: str, name: str) -> Iterator[Any]:
-    """Gives `transformers`. What happens inside leaves the random state alone."""
+    """Yields `transformers`, turns its errors into one line, and leaves torch's random state as it was."""
     transformers = require("transformers", "pretrained")
-    reports = transformers.logging
-    verbosity = reports.get_verbosity()
-    reports.set_verbosity_error()  # it would list the unused weights of each model's head
+    logging = transformers.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # it would list the unused weights of each model's head
     try:
         with torch.random.fork_rng([]), torch.device("cpu"):
             yield transformers
     except (OSError, ValueError) as error:
         raise CanterError(f"Cannot load {setting}={name}: {str(error).splitlines()[0]}") from error
     finally:
-        reports.set_verbosity(verbosity)
+        logging.set_verbosity(verbosity)
 
 
 @torch.no_grad()
@@ -59,7 +59,7 @@ def encode_texts(model: str, texts: Sequence[str]) -> Tensor:
 
 
 class Instructions(Pretrained):
-    """One vector per instruction of the dataset, encoded once. The text model is no part of the policy."""
+    """One embedding per instruction of the dataset, encoded once. The text model is no part of the policy."""
 
     table: Tensor
     mean: Tensor
@@ -76,14 +76,14 @@ class Instructions(Pretrained):
 
     def fetch(self, resumed: bool) -> None:
         self.table = encode_texts(self.model, self.texts).to(self.table.device)
-        # Instructions for one robot have nearly the same vector, so it is their differences that count. These
-        # get length 1: hundreds of numbers of size 1 would drown out the state.
+        # One robot's instructions have similar embeddings, so they are centred. They are scaled to length 1
+        # rather than standardised, because hundreds of numbers of size 1 would outweigh the state.
         if not resumed and len(self.texts) > 1:
             self.mean.copy_(self.table.mean(0))
             self.spread.copy_((self.table - self.mean).norm(dim=1).mean().clamp(min=1e-3))
 
     def vector(self, text: str) -> Tensor:
-        """A text that the dataset did not have needs the text model, once."""
+        """The text's embedding. One that the dataset did not have is encoded by the text model, and cached."""
         if text in self._rows:
             return self.table[self._rows[text]]
         if text not in self._new:
@@ -91,12 +91,12 @@ class Instructions(Pretrained):
         return self._new[text]
 
     def forward(self, instruction: Tensor) -> Tensor:
-        """From indices, or from what `vector` gives."""
+        """Normalised embeddings, from indices into `texts` or from the embeddings that `vector` gives."""
         vectors = instruction if instruction.is_floating_point() else self.table[instruction]
         return (vectors - self.mean) / self.spread
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-        # A policy that is tuned on another dataset had other instructions; `fetch` then replaces them.
+        # When fine-tuning, the saved table has the old dataset's instructions. `fetch` then replaces it.
         if (saved := state.get(f"{prefix}table")) is not None and len(saved) != len(self.table):
             self.table = self.table.new_empty(len(saved), self.width)
         super()._load_from_state_dict(state, prefix, *rest)

@@ -26,6 +26,7 @@ from canter.envs.env import Env
 from canter.envs.operators import operate
 from canter.evaluation.evaluator import Evaluator
 from canter.logs.videos import VideoRecorder
+from canter.runs.finetuning import continued
 from canter.training.acting import RAMP_UPDATES
 from canter.training.batches import Batches
 from canter.training.collector import Collector
@@ -68,6 +69,10 @@ def set_up(asked: TrainConfig, ranks: Ranks, cleanup: ExitStack, trained_on: Spe
     cfg = thawed(asked)
     _check_ranks(cfg, ranks.count)
     dataset = _open_dataset(cfg, trained_on)
+    if (
+        dataset is not None and trained_on is not None
+    ):  # where the weights have no names, the dataset's decide
+        trained_on = replace(trained_on, names=dataset.spec.names | trained_on.names)
     _resolve_env(cfg, dataset)
     server = _open_server(cfg, cleanup)
     env = None if server and cfg.env.real else _open_env(cfg, dataset, trained_on, ranks, cleanup)
@@ -75,7 +80,7 @@ def set_up(asked: TrainConfig, ranks: Ranks, cleanup: ExitStack, trained_on: Spe
     if server and cfg.env.real:
         task = server.meet_robot().aligned(trained_on or (dataset.spec if dataset else None))
     cfg.num_envs = env.count if env is not None and collects(cfg) else cfg.num_envs or 1
-    spec = _spec(cfg, dataset, task and task.task_spec, ranks)
+    spec = _spec(cfg, dataset, task and task.task_spec, trained_on, ranks)
     decisions = _planned_decisions(cfg, task and task.max_episode_steps)
 
     cfg.agent.adopt(spec)
@@ -174,19 +179,20 @@ def _open_env(
     return env
 
 
-def _spec(cfg: TrainConfig, dataset: AlignedDataset | None, task: Spec | None, ranks: Ranks) -> Spec:
+def _spec(
+    cfg: TrainConfig, dataset: AlignedDataset | None, task: Spec | None, trained_on: Spec | None, ranks: Ranks
+) -> Spec:
     if dataset is not None and task is not None:
         check_match(cfg.agent.observed(dataset.spec), task, cfg.env.label)
     if task is not None and cfg.agent.needs_rewards and ranks.count == 1:
         spec = task.select(cfg.agent.all_obs_types)
-        return (
-            spec
-            if dataset is None
-            else replace(spec, stats=dataset.spec.stats, names=dataset.spec.names | spec.names)
-        )
+        if dataset is not None:
+            spec = replace(spec, stats=dataset.spec.stats, names=dataset.spec.names | spec.names)
+        return continued(spec, trained_on, has_hard_bounds=True)
     assert dataset is not None
     # Where only the environment has names, they go for the dataset's numbers too, which matched it by position.
-    return replace(dataset.spec, names=(task.names if task and ranks.count == 1 else {}) | dataset.spec.names)
+    spec = replace(dataset.spec, names=(task.names if task and ranks.count == 1 else {}) | dataset.spec.names)
+    return continued(spec, trained_on, has_hard_bounds=False)
 
 
 def _planned_decisions(cfg: TrainConfig, episode_steps: int | None) -> int:

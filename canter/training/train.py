@@ -44,10 +44,12 @@ def train(config: DictConfig | TrainConfig) -> Run:
         ranks = Ranks(pick_device(cfg.device))
         if ranks.is_main:
             keep_messages_in = cleanup.enter_context(messages())
+        resuming, trained_on = cfg.resume and Path(str(cfg.run_dir), "config.yaml").exists(), None
+        if cfg.checkpoint is not None and not resuming:
+            cfg, trained_on = inherited(cfg)
         run_dir = Path(ranks.share(cfg.run_dir or new_run_dir(cfg)))
         cfg.run_dir = str(run_dir)
         folder, changes, notes = None, dict[str, Any](), list[str]()
-        resuming = cfg.resume and (run_dir / "config.yaml").exists()
         if resuming:
             cfg, changes, notes = resumed_config(cfg, Run(run_dir))
             folder = _claim(run_dir, ranks, cleanup)
@@ -59,11 +61,9 @@ def train(config: DictConfig | TrainConfig) -> Run:
         check_plan(cfg)
         check_installed(cfg)
         _use_machine(cfg, cleanup)
-        trained_on = Run(run_dir).spec if resuming else None
+        trained_on = Run(run_dir).spec if resuming else trained_on
         if cfg.dataset.given and not resuming:
             cfg.dataset = pinned(cfg.dataset)
-        if cfg.checkpoint is not None and not resuming:
-            cfg, trained_on = inherited(cfg)
 
         with signals.interruptible():
             parts = set_up(cfg, ranks, cleanup, trained_on)
@@ -121,10 +121,10 @@ def _use_machine(cfg: TrainConfig, cleanup: ExitStack) -> None:
 def _start(parts: Parts) -> None:
     """What a run does once, before its first step."""
     agent, checkpoint = parts.agent, parts.cfg.checkpoint
+    if parts.dataset is not None:
+        agent.calibrate(parts.batches.overview(agent.device))
     if checkpoint is not None:
         start_from(agent, checkpoint)
-    elif parts.dataset is not None:
-        agent.calibrate(parts.batches.overview(agent.device))
     fetch_pretrained(agent, resumed=checkpoint is not None)
 
 
