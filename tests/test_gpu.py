@@ -1,12 +1,11 @@
 """Whole runs on a GPU. test_graphs.py compares single updates."""
 
-import imitation_support
 import imitation_toys
 import numpy as np
 import pytest
 import torch
-from imitation_support import made
-from support import REACH, ROOT, SHORT, TINY, assert_same_weights, train, weights
+from device_cases import DEMONSTRATIONS, REWARDS, SIMULATORS, host_copies, settings, simulated
+from support import REACH, assert_same_weights, train, weights
 from test_agents import make
 from test_graphs import NOISELESS, learn
 from test_resume import learning
@@ -17,34 +16,6 @@ from canter.deploy.export import export
 from canter.envs.observations import gather
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-CAMERAS = [*imitation_toys.ENV, "+env.kwargs.speaks=false", "agent.obs_types=[state,pixels]"]
-REWARDS = {
-    "sac": [*TINY["sac"], *REACH, "agent.num_critics=3", "agent.q_sample_size=2"],
-    "sac-classic": [*TINY["sac-classic"], *REACH],
-    "sac, cameras": [*TINY["sac"], *CAMERAS],
-    "iqrl": [*TINY["iqrl"], *REACH, "agent.q_dropout=0.1", "agent.use_rew_loss=true"],
-    "iqrl, cameras": [*TINY["iqrl"], *CAMERAS],
-    "rlpd, gripper": ["agent=rlpd", "env=cheetah-run", "max_episode_steps=20", "agent.gripper_choices=3"],
-    "td3": [f"plugins=[{ROOT / 'examples/td3.py'}]", "agent=td3", *REACH],
-}
-DEMONSTRATIONS = {
-    "diffusion": ["agent.obs_types=[state,goal.state]", "agent.goal_steps=[2,4]", "agent.relative_to=[0]"],
-    "diffusion, trunk": ["agent.obs_types=[state,pixels,instruction]", "agent.accumulate=2"],
-    "unet, cameras": ["agent.obs_types=[state,pixels]", "agent.vision.colour=0.2"],
-    "act, cameras": ["agent.obs_types=[state,pixels]", "agent.dropout=0.1"],
-    "act, long chunks": ["agent.horizon=200", "agent.width=128", "agent.heads=2", "agent.decoder_layers=2"],
-}
-
-
-def settings(case):
-    """Those of a whole run, and the budgets that stop it part of the way and finish it."""
-    if case in REWARDS:
-        return [*SHORT, *REWARDS[case], "device=cuda"], "num_episodes=4", "num_episodes=6"
-    own = [*DEMONSTRATIONS[case], "agent.decay_steps=6", "eval_every_updates=3", "dataset.valid_fraction=0.2"]
-    own += [f"agent.vision.trunk={made(imitation_toys.image_model)}"] * ("trunk" in case)
-    whole = imitation_support.settings(case.split(",")[0], *own, "device=cuda")
-    return whole, "offline_steps=3", "offline_steps=6"
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -105,3 +76,20 @@ def test_it_learns_with_actors_or_without(tmp_path, actors):
     run = train(tmp_path / "run", "agent=sac-small", *REACH, *options)
     assert run.config["device"] == "cuda"
     assert run.rows("eval/")[-1]["eval/episodic_success"] >= 0.9
+
+
+@pytest.mark.parametrize("case", SIMULATORS)
+def test_a_simulator_on_the_gpu_keeps_its_observations_and_actions_there(tmp_path, case):
+    whole = simulated(case, "cuda")
+    with host_copies() as copies:
+        plain = train(tmp_path / "plain", *whole, "cuda_graphs=false")
+    assert copies == []
+    assert_same_weights(train(tmp_path / "graphs", *whole).dir, plain.dir)
+    assert train(plain.dir, "resume=true", "num_steps=84").rows()[-1]["env_step"] == 84
+
+
+@pytest.mark.parametrize("case", ["sac, cameras", "rlpd, gripper, dataset"])
+def test_replay_on_the_gpu_changes_nothing(tmp_path, case):
+    whole = settings(case)[0]
+    there, here = (train(tmp_path / where, *whole, f"buffer_device={where}") for where in ("learner", "cpu"))
+    assert_same_weights(there.dir, here.dir)
