@@ -3,11 +3,23 @@
 import sys
 
 import fake_device
+import imitation_support
 import imitation_toys
 import numpy as np
 import pytest
 import torch
-from device_cases import DEMONSTRATIONS, NUMBERS, REWARDS, SIMULATORS, Arm, host_copies, settings, simulated
+from device_cases import (
+    DEMONSTRATIONS,
+    NUMBERS,
+    REWARDS,
+    SIMULATORS,
+    Arm,
+    arm_demonstrations,
+    host_copies,
+    settings,
+    simulated,
+)
+from imitation_support import made
 from support import assert_same_weights, train
 from toys import Reach
 
@@ -20,7 +32,7 @@ from canter.deploy.export import export
 from canter.utils import devices
 
 BRIEF = ["max_episode_steps=3", "agent.utd_ratio=0.4", "agent.logging_freq=2"]
-# The others differ from these only in sizes.
+# Of the others, one differs only in its sizes and one is run below.
 CASES = [case for case in (*REWARDS, *DEMONSTRATIONS) if case not in ("sac-classic", "act, long chunks")]
 
 
@@ -98,6 +110,24 @@ def test_replay_on_the_device_changes_nothing(tmp_path):
 
 def test_a_real_robot_is_played_from_the_device(tmp_path):
     whole = [*settings("sac", "fake")[0], *BRIEF, "num_episodes=3", "env.real=true", "learner.actor_hz=1000"]
+    assert on_fake(tmp_path, *whole).rows("eval/")[-1]["update"] > 0
+
+
+def test_an_objects_frame_and_other_action_bounds(tmp_path):
+    data = [f"dataset.path={made(arm_demonstrations)}", "dataset.actions=['action:0:2']", "env=none"]
+    frame = ["agent.relative_to=[0,1]", "agent.object_pose=[2,3,4]", "offline_steps=1", "device=fake"]
+    run = on_fake(tmp_path / "frame", *imitation_support.settings("act", *data, *frame))
+    actions = [load_policy(run, device=device)(np.ones(NUMBERS)) for device in ("fake", "cpu")]
+    np.testing.assert_allclose(*actions, atol=1e-4)
+
+    whole = [*settings("sac-classic", "fake")[0], *BRIEF, "num_episodes=3"]
+    first = on_fake(tmp_path / "first", *whole, "env.factory=named_toys:Robot")
+    wider = [f"checkpoint={first.dir}", "env.factory=named_toys:Robot", "+env.kwargs.limit=3"]
+    assert on_fake(tmp_path / "wider", *whole, *wider).rows("eval/")[-1]["update"] > 0
+
+
+def test_a_learner_on_the_device_serves_an_actor(tmp_path):
+    whole = [*settings("sac", "fake")[0], *BRIEF, "learner.local_actors=1", "buffer_device=learner"]
     assert on_fake(tmp_path, *whole).rows("eval/")[-1]["update"] > 0
 
 

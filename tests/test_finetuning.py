@@ -122,6 +122,19 @@ def test_other_action_bounds_keep_the_actions_that_they_allow(tmp_path, sac, lim
     assert np.abs(after).max() <= np.float32(limit)
 
 
+def test_a_tuned_run_resumes_exactly(tmp_path, sac, imitator):
+    moved = named_demonstrations(tmp_path / "set", shift=1.0)
+    online = [*WARM_UP, "+env.kwargs.limit=5", "random_episodes=1"]
+    for name, source, settings, budget in (
+        ("sac", sac, online, "num_episodes"),
+        ("act", imitator, ["env=none", "device=cpu", "agent=act", "agent.decay_steps=3"], "offline_steps"),
+    ):
+        settings = [*settings, f"checkpoint={source.dir}", f"dataset.path={moved}"]
+        part = train(tmp_path / f"{name}-part", *settings, f"{budget}=2")
+        train(part.dir, "resume=true", f"{budget}=3")
+        assert_same_weights(part.dir, train(tmp_path / name, *settings, f"{budget}=3").dir)
+
+
 def test_the_action_scale_reaches_new_bounds_and_can_be_inverted():
     first = Spec({"state": Feature((1,))}, [-1.0, 0.0, -5.0], [1.0, 2.0, 5.0])
     scale = ActionScale(continued(Spec(first.observations, [-3.0, 0.5, -0.1], [1.0, 4.0, 0.1]), first, True))
