@@ -60,8 +60,8 @@ def from_dict(data: dict[str, Any]) -> TrainConfig:
         raise unknown("agent", kind, AGENTS)
     if simulator not in ENVS:
         raise unknown("env", simulator, ENVS)
-    if "images" not in data["env"] and hasattr(ENVS[simulator], "images"):  # format 1 read no other layout
-        data = {**data, "env": {**data["env"], "images": "hwc"}}
+    if "images" not in data["env"] and hasattr(ENVS[simulator], "images"):  # as format 1 read them
+        data = {**data, "env": {**data["env"], "images": "hwc", "keep_wrappers": True}}
     with explained():
         schema = OmegaConf.structured(TrainConfig(agent=AGENTS[kind](), env=ENVS[simulator]()))
         return cast(TrainConfig, OmegaConf.to_object(OmegaConf.merge(schema, _literal(data))))

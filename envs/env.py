@@ -130,7 +130,7 @@ class Env(EnvBase):
         action = self._bounded(tensordict["action"])
         result = self._call(self.batch.step, self.alignment.to_given(action), active)
         if result.intervention is not None and result.intervened.any():
-            taken = self.alignment.to_wanted(result.intervention)
+            taken = self.alignment.to_wanted(result.intervention).clip(self._low, self._high)
             action = np.where(result.intervened[:, None], taken, action)
         tensordict.set("action", torch.as_tensor(action))
         terminated, truncated = result.terminated[:, None], result.truncated[:, None]

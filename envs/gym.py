@@ -43,6 +43,10 @@ class GymConfig(EnvConfig):
         choices=("any", "hwc"),
     )
 
+    keep_wrappers: bool = option(
+        False, "Allow wrappers with running statistics, and let an own `TimeLimit` end episodes early."
+    )
+
     def keep_apart(self, keys: list[str]) -> None:
         own = ("state", "pixels", "instruction", "goal")
         self.separate = list(
@@ -56,8 +60,9 @@ class GymConfig(EnvConfig):
         with without_opengl():
             import gymnasium
 
+            limit = {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
             try:
-                env = gymnasium.make(self.name, disable_env_checker=True, **self.kwargs)
+                env = gymnasium.make(self.name, disable_env_checker=True, **limit | self.kwargs)
             except gymnasium.error.UnregisteredEnv:
                 raise unknown("Gymnasium id", self.name, gymnasium.registry) from None
             except (gymnasium.error.Error, ModuleNotFoundError, TypeError) as error:
@@ -131,22 +136,28 @@ def action_bounds(space: Any, cfg: GymConfig) -> tuple[np.ndarray, np.ndarray]:
 
 
 def wrappers_of(env: Any) -> list[Any]:
-    """From the outermost to the environment itself."""
-    inner = getattr(env, "__dict__", {}).get("env")
-    return [env, *(wrappers_of(inner) if hasattr(inner, "unwrapped") else [])]
+    """From the outermost to the environment itself, and on into those of a vector environment."""
+    members = getattr(env, "__dict__", {})
+    inside = members["envs"] if isinstance(members.get("envs"), list) else [members.get("env")]
+    return [env, *(each for inner in inside if hasattr(inner, "unwrapped") for each in wrappers_of(inner))]
 
 
-def time_limits(env: Any) -> list[Any]:
+def time_limits(wrappers: Iterable[Any]) -> list[Any]:
     from gymnasium.wrappers import TimeLimit
 
-    return [each for each in wrappers_of(env) if isinstance(each, TimeLimit)]
+    return [each for each in wrappers if isinstance(each, TimeLimit)]
 
 
-def check_wrappers(wrappers: Iterable[Any]) -> None:
-    for wrapper in wrappers:
-        is_running = getattr(wrapper, "__dict__", {}).get(
-            "_update_running_mean", not vars(wrapper).get("frozen")
-        )
+def lengthen(wrappers: Iterable[Any], cfg: GymConfig) -> None:
+    """Or the environment's own time limit would cut a longer episode short."""
+    for limit in time_limits(wrappers) if cfg.max_episode_steps and not cfg.keep_wrappers else ():
+        limit._max_episode_steps = cfg.max_episode_steps
+
+
+def check_wrappers(wrappers: Iterable[Any], cfg: GymConfig) -> None:
+    for wrapper in () if cfg.keep_wrappers else wrappers:
+        members = getattr(wrapper, "__dict__", {})
+        is_running = members.get("_update_running_mean", not members.get("frozen"))
         for name in (kind.__name__ for kind in type(wrapper).__mro__):
             if name in _NORMALISERS and is_running:
                 raise cannot_keep(name)
@@ -167,10 +178,9 @@ class Gym(Simulator):
     def __init__(self, env: Any, cfg: GymConfig, pixels: bool, max_episode_steps: int | None = None) -> None:
         self.env, self.cfg, self.space = env, cfg, env.action_space
         self.action_low, self.action_high = action_bounds(self.space, cfg)
-        check_wrappers(wrappers_of(env))
-        limits = time_limits(env)
-        for limit in limits if cfg.max_episode_steps else ():  # or its own would cut a longer episode short
-            limit._max_episode_steps = cfg.max_episode_steps
+        check_wrappers(wrappers := wrappers_of(env), cfg)
+        lengthen(wrappers, cfg)
+        limits = time_limits(wrappers)
         declared = max_episode_steps or getattr(getattr(env, "spec", None), "max_episode_steps", None)
         self.max_episode_steps = min((limit._max_episode_steps for limit in limits), default=declared)
         self.fps = env.metadata.get("render_fps")

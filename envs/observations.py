@@ -36,7 +36,7 @@ class Layout:
         self.text: str | None = None
         self.vectors: dict[str, list[str]] = {}
         self.images: dict[str, str] = {}
-        self._any_images, cameras = any_images, []
+        self._any_images, cameras, self._up_to_255 = any_images, [], set[str]()
         for name in state or ():
             if not (found := _entries(name, leaves)):
                 raise unknown("entry of the observation in env.state", name, leaves)
@@ -91,7 +91,9 @@ class Layout:
         return observation if self.text is None else observation | {"instruction": leaves[self.text]}
 
     def _image(self, name: str, value: Any) -> Any:
-        return as_image(value, name, self.lead, rearrange=self._any_images)
+        if _kind(value) == "float" and name not in self._up_to_255 and value.max() > 1:
+            self._up_to_255.add(name)  # so that a later frame that is nearly black is not taken for 0 to 1
+        return as_image(value, name, self.lead, self._any_images, name in self._up_to_255)
 
 
 def gather(raw: Any) -> dict[str, np.ndarray]:
@@ -99,12 +101,12 @@ def gather(raw: Any) -> dict[str, np.ndarray]:
     return Layout(raw)(raw)
 
 
-def as_image(value: Any, name: str, lead: int = 0, rearrange: bool = True) -> Any:
+def as_image(value: Any, name: str, lead: int = 0, rearrange: bool = True, up_to_255: bool = False) -> Any:
     """A new uint8 [height, width, channels], from any order of axes. Stacked frames become channels."""
     is_array = isinstance(value, np.ndarray)
     if _kind(value) != "uint8":
         low, high = value.min().item(), value.max().item()
-        if _kind(value) == "float" and 0 <= low <= high <= 1:
+        if _kind(value) == "float" and not up_to_255 and 0 <= low <= high <= 1:
             value = (255 * value).round()
         elif not (
             0 <= low <= high <= 255 and (_kind(value) != "float" or bool((value == value.round()).all()))

@@ -8,7 +8,7 @@ from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import AutoResetEnv, EnvBase, StepCounter, TransformedEnv, VecGymEnvTransform
 
 from canter.envs.base import Outcome, Simulator
-from canter.envs.gym import GymConfig, check_wrappers
+from canter.envs.gym import GymConfig, check_wrappers, lengthen, time_limits, wrappers_of
 from canter.envs.native import NativeBatch, Observation, OwnRandomness, Transition
 from canter.envs.rendering import CannotRender
 from canter.utils.errors import CanterError
@@ -22,7 +22,7 @@ class _Reader:
 
     def __init__(self, env: EnvBase, cfg: GymConfig) -> None:
         self.env, self.transforms = env, _transforms(env)
-        check_wrappers(self.transforms)
+        check_wrappers(self.transforms, cfg)
         if len(env.batch_size) > 1 or len(env.action_keys) != 1 or len(env.reward_keys) != 1:
             raise CanterError(
                 f"{cfg.label} must have one action, one reward, and at most one batch dimension."
@@ -39,7 +39,9 @@ class _Reader:
         limits = [
             each.max_steps for each in self.transforms if isinstance(each, StepCounter) and each.max_steps
         ]
-        self.limit = min(limits, default=None)
+        self.limit = min(
+            [*limits, *(each._max_episode_steps for each in time_limits(self.transforms))], default=None
+        )
 
     def observation(self, data: Any, spec: Composite | None = None) -> dict[str, Any]:
         """Nested dicts of tensors and text."""
@@ -72,6 +74,9 @@ def is_batched(env: EnvBase) -> bool:
 
 
 def _transforms(env: Any) -> list[Any]:
+    """With the wrappers of a Gymnasium environment inside it."""
+    if hasattr(inner := vars(env).get("_env"), "unwrapped"):
+        return wrappers_of(inner)
     if isinstance(env, TransformedEnv):
         return [*env.transform.modules(), *_transforms(env.base_env)]
     return [each for inner in vars(env).get("_envs", ()) for each in _transforms(inner)]  # a SerialEnv's
@@ -138,6 +143,7 @@ class TorchRLSimulator(Simulator):
     def __init__(self, env: EnvBase, cfg: GymConfig) -> None:
         self.env, self.cfg, self.reader, self.randomness = env, cfg, _Reader(env, cfg), OwnRandomness()
         (self.action_low, self.action_high), self.max_episode_steps = self.reader.bounds, self.reader.limit
+        lengthen(self.reader.transforms, cfg)
         for counter in self.reader.transforms if cfg.max_episode_steps else ():
             if isinstance(counter, StepCounter) and counter.max_steps:
                 counter.max_steps = cfg.max_episode_steps

@@ -19,10 +19,10 @@ class Vector(NativeBatch):
     def __init__(self, env: Any, cfg: GymConfig) -> None:
         self.env, self.space, inner = env, env.single_action_space, env.unwrapped
         bounds = action_bounds(self.space, cfg)
-        check_wrappers(
-            [*wrappers_of(env), *(each for sub in getattr(inner, "envs", ()) for each in wrappers_of(sub))]
-        )
-        if isinstance(inner, AsyncVectorEnv):  # its environments are in other processes
+        check_wrappers(wrappers_of(env), cfg)
+        if (
+            isinstance(inner, AsyncVectorEnv) and not cfg.keep_wrappers
+        ):  # its environments are in other processes
             for name, mark in ("NormalizeObservation", "obs_rms"), ("NormalizeReward", "return_rms"):
                 if any(inner.call("has_wrapper_attr", mark)) and any(inner.get_attr("update_running_mean")):
                     raise cannot_keep(name)
@@ -66,6 +66,10 @@ class Vector(NativeBatch):
         raw, reward, terminated, truncated, info = self.env.step(self._shaped(action))
         if not isinstance(info, dict):
             raise CanterError(f"{self.cfg.label} gives `info` as a list. Leave out DictInfoToList.")
+        if "intervene_action" in info or np.any(info.get("is_intervention")):
+            raise CanterError(
+                f"{self.cfg.label} reports a takeover, which needs a single environment, not a batch."
+            )
         observation, success = self.read(raw), success_of(info)
         if (final := info.get("final_obs", info.get("final_observation"))) is None and self.mode in MODES[
             ::2
@@ -135,6 +139,6 @@ def _whole_batch(final: Any, raw: Any, ended: np.ndarray) -> Any:
 def _own_limit(env: Any) -> int | None:
     inner = env.unwrapped
     if isinstance(inner, SyncVectorEnv):
-        return min((limit._max_episode_steps for limit in time_limits(inner.envs[0])), default=None)
+        return min((limit._max_episode_steps for limit in time_limits(wrappers_of(env))), default=None)
     spec = inner.get_attr("spec")[0] if isinstance(inner, AsyncVectorEnv) else env.spec
     return getattr(spec, "max_episode_steps", None) or getattr(inner, "max_episode_steps", None)

@@ -238,3 +238,16 @@ def test_the_critic_can_see_what_the_policy_cannot(tmp_path, agent):
     mean, std = (weights(run.dir)[f"policy/inputs.{name}"].numpy() for name in ("mean", "std"))
     np.testing.assert_allclose(mean, seen.sum(0) / 401, rtol=1e-5)
     np.testing.assert_allclose(std**2, (np.square(seen).sum(0) + 1) / 401 - np.square(mean), rtol=1e-3)
+
+
+def test_a_simulator_that_draws_as_it_is_made_does_not_let_evaluating_change_training(tmp_path):
+    settings = [
+        *TINY["sac"],
+        *SHORT,
+        "env=custom",
+        "env.factory=torchrl.envs:PendulumEnv",
+        "max_episode_steps=5",
+    ]
+    train(tmp_path / "evaluated", *settings)
+    train(tmp_path / "not", *settings, "num_eval_episodes=0")
+    assert_same_weights(tmp_path / "evaluated", tmp_path / "not")

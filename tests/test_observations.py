@@ -1,6 +1,7 @@
 """What an environment returns is read, not guessed."""
 
 from contextlib import closing
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from steps import played
 from test_envs import make
+from torchrl.envs import GymEnv, GymWrapper, VecNormV2
 
 from canter import CanterError
 from canter.cfgs.resolve import from_dict
@@ -88,6 +90,30 @@ def test_a_format_1_run_reads_its_environment_as_it_was_trained():
         "pixels": (3, 20, 20),
         "state": (1024,),
     }
+    settings = {"keep_wrappers": cfg.keep_wrappers, "max_episode_steps": 20}
+    with opened(lambda: wrappers.NormalizeReward(wrappers.TimeLimit(pendulum(), 10)), **settings) as env:
+        assert len(played(env, [0])) == 10
+
+
+def test_a_nearly_black_frame_keeps_the_scale_of_the_earlier_ones():
+    bright, dark = np.full((2, 16, 16, 3), 1, np.float32) * np.float32([200, 1])[:, None, None, None]
+    layout = Layout(bright)
+    assert [layout(frame)["pixels"].max() for frame in (bright, dark)] == [200, 1]
+
+
+class TakenOver(Giving):
+    observation_space = Box(-1, 1, (1,))
+
+    def step(self, action):
+        return *self.result[:4], {"intervene_action": [1.4]}
+
+
+def test_an_environments_own_takeover_is_held_to_the_bounds_and_refused_in_a_batch():
+    with opened(TakenOver, max_episode_steps=2) as env:
+        assert env.rollout(2)["action"].flatten().tolist() == [1, 1]
+    batch = partial(gymnasium.vector.SyncVectorEnv, [TakenOver])
+    with opened(batch, max_episode_steps=2) as env, pytest.raises(CanterError, match="reports a takeover"):
+        env.rollout(2)
 
 
 @pytest.mark.parametrize(
@@ -124,8 +150,6 @@ def pendulum():
 
 
 def in_torchrl():
-    from torchrl.envs import GymEnv, VecNormV2
-
     return GymEnv("Pendulum-v1").append_transform(VecNormV2(["observation"]))
 
 
@@ -147,6 +171,7 @@ def in_torchrl():
             "num_atoms",
         ),
         (in_torchrl, "agent.normalize_observations"),
+        (lambda: GymWrapper(wrappers.NormalizeReward(pendulum())), "agent.num_atoms"),
     ],
 )
 def test_running_statistics_that_canter_cannot_keep_are_refused(factory, setting):
@@ -160,6 +185,8 @@ def test_running_statistics_that_canter_cannot_keep_are_refused(factory, setting
         (pendulum, 400, 400),
         (pendulum, 7, 7),
         (pendulum, None, 200),
+        (lambda: GymEnv("Pendulum-v1"), None, 200),
+        (lambda: GymEnv("Pendulum-v1"), 210, 210),
         (lambda: wrappers.TimeLimit(Giving(), 30), None, 30),
     ],
 )

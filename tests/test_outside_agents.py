@@ -1,5 +1,6 @@
 """An agent is plain PyTorch, and only what its author marked is ever recorded."""
 
+import copy
 import random
 
 import numpy as np
@@ -198,3 +199,30 @@ def test_a_marked_step_that_is_not_pure_is_caught(recorded, factor, reason):
 
     with pytest.raises(CanterError, match=f"Impure.step is marked `@pure`, but it {reason}"):
         losses(Impure, True)
+
+
+class Shrunk(SAC):
+    recordable = True
+
+    def update(self, batch):
+        if self.counters["updates"] == 1:
+            for weight in self.critics.parameters():
+                weight.data = 0.5 * weight.data
+            self.reward_scale.scale = torch.tensor(3.0)
+        return super().update(batch)
+
+
+class Reborn(SAC):
+    recordable = True
+
+    def update(self, batch):
+        if self.counters["updates"] == 1:
+            self.critics.output = copy.deepcopy(self.critics.output)
+        return super().update(batch)
+
+
+def test_a_recorded_step_follows_assigned_weights_and_refuses_a_new_module(recorded):
+    torch.testing.assert_close(losses(Shrunk, True, 4), losses(Shrunk, False, 4), rtol=1e-4, atol=1e-5)
+    assert recorded == ["update_critics", "update_actor"]
+    with pytest.raises(CanterError, match=r"`output` was replaced after SAC.update_critics"):
+        losses(Reborn, True)

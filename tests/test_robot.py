@@ -133,3 +133,9 @@ def test_a_robot_that_nobody_learns_from_finishes_its_episode_and_waits(tmp_path
 def test_a_robot_is_never_opened_twice(tmp_path):
     with pytest.raises(CanterError, match=r"eval_envs.slow is a real robot"):
         train(tmp_path, *REAL, "+eval_envs.slow.max_episode_steps=3")
+
+
+def test_nothing_is_compiled_in_the_process_that_drives_a_robot(tmp_path, monkeypatch):
+    monkeypatch.setattr("canter.training.setup.WORTH_COMPILING", 0)
+    for choice in "auto", "true":
+        assert train(tmp_path / choice, *REAL, f"compile={choice}").config["agent"]["compile"] is False

@@ -13,6 +13,10 @@ from canter.utils.spec import Spec
 def build_agent(cfg: AgentConfig, spec: Spec) -> Agent:
     with torch.device(cfg.device):
         agent = cfg.build(spec)
+    if lazy := [name for name, weight in agent.named_parameters() if torch.nn.parameter.is_lazy(weight)]:
+        raise CanterError(
+            f"The agent's `{lazy[0]}` has no size yet. Call its lazy module once in `__init__`."
+        )
     policy, seen = agent.policy, cfg.for_policy(agent.spec)
     if not hasattr(policy, "input_spec"):
         features = {key: feature for key, feature in seen.observations.items() if key in agent.window.keys}

@@ -1,6 +1,7 @@
 """Per-environment acting state: observation history, queued actions and temporal ensembling."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,20 @@ from canter.agents.common.graphs import Graphs
 from canter.agents.networks.pretrained import Instructions
 from canter.utils.devices import device_of
 from canter.utils.spec import GOAL
+
+
+@contextmanager
+def evaluating(policy: Policy) -> Iterator[None]:
+    """torch's eval mode, undone afterwards. canter's own networks take their mode as an argument instead."""
+    is_own = type(policy).__module__.startswith("canter.")
+    training = [] if is_own else [module for module in policy.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def _is_task(key: str) -> bool:
@@ -114,7 +129,8 @@ class Controller:
             observation = {key: value[rows] for key, value in observation.items()}
         if self.texts is not None and "instruction" in observation:
             observation = {**observation, "instruction": self._encode(observation["instruction"], self.texts)}
-        chunk = self._forward(observation)
+        with evaluating(self.policy):
+            chunk = self._forward(observation)
         return (
             chunk
             if rows is None
@@ -128,6 +144,11 @@ class Controller:
         instructions = next(module for module in self.policy.modules() if isinstance(module, Instructions))
         vectors = [instructions.vector(texts[index]) for index in indices.flatten().tolist()]
         return torch.stack(vectors).unflatten(0, indices.shape)
+
+    def check(self) -> None:
+        """Raise unless a recorded policy still does what the plain one does."""
+        with evaluating(self.policy):
+            self.graphs.check()
 
     def tame(self, action: Tensor) -> Tensor:
         """What to execute for a uniformly random action, after `remember`."""

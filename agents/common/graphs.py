@@ -77,7 +77,7 @@ class _Variant:
                 tensor.detach().to(self.device, copy=True, memory_format=torch.contiguous_format)
                 for tensor in tensors
             ]
-        self.known = [*owner.parameters(), *owner.buffers(), *self.example]
+        self.state = _State(owner)
         self.replay: Step | None = None
         self.operations: list[Any] = []
         self.returned: Any = None
@@ -86,6 +86,7 @@ class _Variant:
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         assert self.replay is not None
         self.calls += 1
+        self._follow_assignments()
         if self.calls in CHECKED_CALLS:
             self.check()
         if self.device.type != "cpu":  # floats arrive on the CPU
@@ -122,7 +123,15 @@ class _Variant:
 
     def check(self) -> None:
         if self.replay is not None:
+            self._follow_assignments()
             self._compare()
+
+    def _follow_assignments(self) -> None:
+        if name := self.state.gather():
+            raise CanterError(
+                f"`{name}` was replaced after {self.name} had been recorded with it. Change it in place, or set "
+                "compile=false cuda_graphs=false."
+            )
 
     def _compare(self) -> None:
         try:
@@ -137,7 +146,9 @@ class _Variant:
     def _trace(self) -> tuple[list[Any], list[Tensor]]:
         try:
             with self.modes():
-                operations, outputs = trace(lambda: self.plain(self.example), self.owner, self.known)
+                operations, outputs = trace(
+                    lambda: self.plain(self.example), self.owner, [*self.state.tensors, *self.example]
+                )
         except Impure as reason:
             raise self.error(str(reason)) from None
         return [*operations, self.returned], outputs
@@ -147,6 +158,35 @@ class _Variant:
             f"{self.name} is marked `@pure`, but it {reason}, so replaying it would be wrong. Move that into "
             "`update` and pass the value in, remove the mark, or set compile=false cuda_graphs=false."
         )
+
+
+class _State:
+    """A module's weights and buffers, in the memory that a recording reads and writes."""
+
+    def __init__(self, owner: nn.Module) -> None:
+        modules: list[Any] = list(owner.modules())
+        self._modules = [(each._modules, *child) for each in modules for child in each._modules.items()]
+        self._places = [
+            (group, key, tensor.data, tensor.data_ptr())
+            for each in modules
+            for group in (each._parameters, each._buffers)
+            for key, tensor in group.items()
+            if tensor is not None
+        ]
+        self.tensors = [tensor for _, _, tensor, _ in self._places]
+
+    def gather(self) -> str | None:
+        """Moves what was assigned since, as by `weight.data = ...`, into that memory. Returns what cannot be moved."""
+        for group, key, module in self._modules:
+            if group.get(key) is not module:
+                return key
+        for group, key, memory, address in self._places:
+            if (now := group[key]).data_ptr() != address:
+                is_shared = any(now.data_ptr() == place[3] for place in self._places)
+                if is_shared or (now.shape, now.dtype) != (memory.shape, memory.dtype):
+                    return key
+                now.data = memory.copy_(now.data)
+        return None
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from canter.deploy.loading import DESCRIPTION, load_trained
 from canter.deploy.reading import TrainingEnv
 from canter.runs.checkpoints import POLICY
 from canter.runs.run import FORMAT_VERSION, Run
-from canter.runs.weights import tensor_bytes
+from canter.runs.weights import load_tensors, tensor_bytes
 from canter.utils.errors import CanterError
 from canter.utils.files import write_atomic, write_json
 
@@ -25,11 +25,12 @@ def export(run: Run, out: Path, checkpoint: str | int = "best", trust: bool = Fa
     out = out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise CanterError(f"{out} exists and is not an empty folder. Choose another.")
-    policy, cfg, spec = load_trained(run, checkpoint, "cpu", trust)
+    folder = run.checkpoint(checkpoint)  # once, since a run that still trains moves its links
+    policy, cfg, spec = load_trained(run, folder.name, "cpu", trust)
     env = TrainingEnv.of_run(run.settings["env"])
     description = {
         "format_version": FORMAT_VERSION,
-        "checkpoint": run.checkpoint(checkpoint).name,
+        "checkpoint": folder.name,
         "inputs": [key for key in policy.input_spec.observations if key not in policy.optional],
         "history": policy.n_obs_steps,
         "ensemble_decay": policy.ensemble_decay,
@@ -41,7 +42,7 @@ def export(run: Run, out: Path, checkpoint: str | int = "best", trust: bool = Fa
     try:
         staging.mkdir(parents=True)
         write_json(staging / DESCRIPTION, description)
-        write_atomic(staging / POLICY, tensor_bytes(policy.state_dict()))
+        write_atomic(staging / POLICY, tensor_bytes(load_tensors(folder / POLICY)))
         torch.export.save(_program(policy), staging / PROGRAM)
         staging.rename(out)
     except OSError as error:

@@ -61,7 +61,7 @@ def _load(settings: dict[str, Any], spec: Spec, folder: Path, device: str) -> Tr
         from_dict({"agent": {**settings, "device": pick_device(device)}, "env": {"simulator": "none"}}).agent
     )
     with randomness_kept(torch.device(cfg.device)):
-        policy = build_policy(cfg, spec)
+        policy = build_policy(cfg, spec).eval()
     load_weights(policy, load_tensors(folder / POLICY), folder)
     return Trained(policy, cfg, spec)
 

@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict
 
 from canter.agents.base import Agent
+from canter.agents.common.controller import evaluating
 from canter.agents.common.dormancy import dormant_ratio
 from canter.buffers.aligned import AlignedDataset
 from canter.cfgs.resolve import changed_env
@@ -51,7 +52,8 @@ class Evaluator:
         cfg, policy, row = self.cfg, self.agent.policy, dict[str, float]()
         for name, env_cfg in self.configs.items():
             if name not in self._envs:
-                self._envs[name] = open_env(cfg, env_cfg, policy.input_spec, cfg.num_eval_episodes)
+                with own_randomness(cfg.eval_seed, self.agent.device):  # a simulator may draw as it is made
+                    self._envs[name] = open_env(cfg, env_cfg, policy.input_spec, cfg.num_eval_episodes)
             env, start = self._envs[name], time.perf_counter()
             if cfg.capture_eval_video:
                 self.videos.start(name, update, env)
@@ -66,7 +68,7 @@ class Evaluator:
     def inspect(self, update: int, batch: TensorDict) -> dict[str, float]:
         """Validation and the agent's own diagnostics. `batch` is one that it might train on."""
         cfg, agent, row = self.cfg, self.agent, dict[str, float]()
-        with own_randomness(cfg.eval_seed, agent.device), torch.no_grad():
+        with own_randomness(cfg.eval_seed, agent.device), torch.no_grad(), evaluating(agent.policy):
             if agent.validates and self.dataset is not None:
                 from canter.evaluation.validation import validate  # matplotlib would delay the first step
 

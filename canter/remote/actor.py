@@ -24,6 +24,7 @@ from canter.remote.link import Absent, Link
 from canter.remote.protocol import messages
 from canter.remote.settings import Robot, accept
 from canter.remote.spool import Spool
+from canter.runs.weights import load_weights, tensors_of
 from canter.training.acting import controller_for, episode_seed
 from canter.utils.devices import pick_device
 from canter.utils.errors import CanterError
@@ -68,7 +69,7 @@ class Actor:
         cleanup.callback(self.spool.close)
         torch.manual_seed(int(self.spool.actor, 16))
         self.update: int | None = None  # of the weights in use
-        self.courier = Courier(link, self.spool, self.agent.policy.state_dict())
+        self.courier = Courier(link, self.spool, tensors_of(self.agent.policy))
         self.courier.start()
         cleanup.callback(self.courier.close)
 
@@ -111,7 +112,7 @@ class Actor:
         if self.courier.weights:
             self.update, weights = self.courier.weights.pop()
             self.controller.updates = self.update
-            self.agent.policy.load_state_dict(weights)
+            load_weights(self.agent.policy, weights, "the learner's message")
         if not self.courier.status.uniform:
             return self.controller.act(observation)
         self.controller.remember(observation)

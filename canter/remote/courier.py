@@ -14,6 +14,7 @@ from canter.remote.link import Absent, Link
 from canter.remote.pieces import Refused
 from canter.remote.protocol import messages
 from canter.remote.spool import Spool
+from canter.runs.weights import without_attributes
 from canter.utils.errors import CanterError
 
 log = logging.getLogger(__name__)
@@ -80,11 +81,13 @@ class Courier(threading.Thread):
             policy = safetensors.torch.load(reply.policy)
         except SafetensorError:
             raise CanterError("The learner's weights are cut off, or not safetensors.") from None
-        if {key: (tensor.shape, tensor.dtype) for key, tensor in policy.items()} != self._shapes:
+        if {
+            key: (each.shape, each.dtype) for key, each in without_attributes(policy).items()
+        } != self._shapes:
             raise CanterError(
                 "The learner's weights do not fit this actor's agent. Use the same canter on both."
             )
-        if not all(tensor.isfinite().all() for tensor in policy.values()):
+        if not all(tensor.isfinite().all() for tensor in without_attributes(policy).values()):
             raise CanterError("The learner's weights hold NaN or infinity.")
         self._have = reply.name
         self.weights.append((reply.update, policy))

@@ -4,11 +4,12 @@ import logging
 import time
 from typing import Any
 
+from canter.agents.common.attributes import Attributes
 from canter.remote.inbox import Entry, Inbox
 from canter.remote.protocol import messages
 from canter.remote.server import Server
 from canter.remote.streams import Streams
-from canter.runs.weights import tensor_bytes, tensors_of
+from canter.runs.weights import policy_tensors, tensor_bytes, without_attributes
 from canter.training.experience import Experience, ExperienceSource
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ class Learner(ExperienceSource):
         super().__init__(experience)
         self.server, self.cfg, self.progress = server, experience.cfg, experience.progress
         self._taken: dict[str, int] = {}
-        self._streams = Streams()
+        self._streams, self._of_policy = Streams(), Attributes(experience.agent.policy)
         self._saved: tuple[int, dict[str, int]] = -1, {}
         self._published: tuple[int, int] | None = None
         self._stretch, self._staleness = 1, [0, 0]  # the latter's sum over steps, and their number
@@ -86,8 +87,10 @@ class Learner(ExperienceSource):
         due = self._published is None or now - self._published_at >= cfg.learner.publish_every_seconds
         if due and version != self._published and progress.update >= cfg.offline_steps:
             self._published, self._published_at = version, now
-            weights = tensors_of(experience.agent.policy)
-            if all(tensor.isfinite().all() for tensor in weights.values()):  # or the loop is about to stop
+            weights = policy_tensors(self._of_policy)
+            if all(
+                tensor.isfinite().all() for tensor in without_attributes(weights).values()
+            ):  # or the loop is about to stop
                 policy = tensor_bytes(weights)
                 server.weights = messages.Weights(name=time.time_ns(), update=progress.update, policy=policy)
 

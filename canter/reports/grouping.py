@@ -15,12 +15,12 @@ _IGNORED = re.compile(
     r"seed|run_dir|run_name|resume|trust|plugins|typed_keys|env_name|task_name|env\.(name|task)|agent\.(name|kind)"
     r"|action_repeat|max_episode_steps|agent\.(device|precision|compile|cuda_graphs|verbose)"
 )
-# The machine, the budget, logging and how images are found.
+# The machine, the budget, logging and how an environment is read.
 # These split a method only where the same seed was run with both values.
 _MINOR = re.compile(
     r"device|threads|compile|cuda_graphs|buffer_device|prefetch|\w+_workers|num_episodes|num_steps|verbose|agent\.logging_freq"
     r"|(eval_every|eval_after|eval_batch|checkpoint|keep|capture|log|use|wandb)_\w+|dataset\.cache_\w+"
-    r"|learner\.(listen|tls\w*|token\w*)|env\.images"
+    r"|learner\.(listen|tls\w*|token\w*)|env\.(images|keep_wrappers)"
 )
 _FROZEN = re.compile(r"/[^\"]*/\.code/user-\w+/")
 _UNSETTLED = {"precision": "auto", "compile": "auto", "threads": None}  # until a run starts
@@ -35,6 +35,7 @@ _ADDED = {
     "env.action_names": "null",
     "env.exploration_limit": "0.1",
     "env.images": "hwc",
+    "env.keep_wrappers": "true",
     "env.ramp_updates": "null",
     "env.separate": "[]",
     "env.state": "null",

@@ -181,5 +181,5 @@ def _saved_state(path: Path, tensors: dict[str, Tensor], agent: Agent) -> list[A
 def _is_learnt(entry: dict[str, Any]) -> bool:
     """True of plain values and of networks outside the agent's modules, but not of optimisers or generators."""
     return "value" in entry or (
-        isinstance(entry["state"], dict) and _STARTS_AFRESH.isdisjoint(entry["state"])
+        isinstance(entry.get("state"), dict) and _STARTS_AFRESH.isdisjoint(entry["state"])
     )

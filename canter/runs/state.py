@@ -12,7 +12,7 @@ from canter.runs.checkpoints import Checkpoints, Snapshot
 from canter.runs.folder import RunFolder
 from canter.runs.packing import pack, unpack
 from canter.runs.run import BEST_BY
-from canter.runs.weights import load_weights, tensors_of
+from canter.runs.weights import load_weights, policy_tensors, tensors_of, without_attributes
 from canter.training.experience import Experience, ExperienceSource
 from canter.training.ranks import Ranks
 from canter.utils.devices import random_state, set_random_state
@@ -26,19 +26,14 @@ class TrainingState:
         source: ExperienceSource,
         dataset: Dataset | None,
         ranks: Ranks,
-        folder: RunFolder | None,
     ) -> None:
-        """Only rank 0 has a folder to write to."""
-        self.experience, self.source, self.dataset, self.ranks, self.folder = (
-            experience,
-            source,
-            dataset,
-            ranks,
-            folder,
-        )
+        """The agent must be as it was built, since only what changes from now on is saved."""
+        self.experience, self.source, self.dataset, self.ranks = experience, source, dataset, ranks
+        self.folder: RunFolder | None = None  # only rank 0 gets one to write to
         self.cfg, self.agent, self.progress = experience.cfg, experience.agent, experience.progress
         self.checkpoints = Checkpoints(Path(str(self.cfg.run_dir)))
         self.attributes, self.averages = Attributes(self.agent), Averages(ranks)
+        self._of_policy = Attributes(self.agent.policy)
         self.best: dict[str, list[float]] = {}
         self.links: dict[str, int] = {}
         self.metrics_size = 0
@@ -90,7 +85,7 @@ class TrainingState:
             state = pack(state, packed)
         except TypeError as error:
             raise CanterError(f"The agent's counters or optimisers cannot be saved: {error}.") from error
-        snapshot = Snapshot(tensors_of(agent.policy), training | packed, state, self.links)
+        snapshot = Snapshot(policy_tensors(self._of_policy), training | packed, state, self.links)
         self.checkpoints.save(self.progress.update, snapshot, self.experience.replays)
         self.source.saved()
         self.checkpoints.prune(self.cfg.keep_checkpoints, self.cfg.checkpoint_at)
@@ -112,7 +107,7 @@ class TrainingState:
             paths = " and ".join(f"{part}.path" for part in self.cfg.dataset.parts)
             raise CanterError(f"The dataset has changed since this run began. Set {paths} to the original.")
         weights = {key: value for key, value in tensors.items() if not key.startswith(("random.", "packed."))}
-        weights |= {f"policy.{key}": value for key, value in snapshot.policy.items()}
+        weights |= {f"policy.{key}": value for key, value in without_attributes(snapshot.policy).items()}
         load_weights(agent, weights, self.checkpoints.dir / str(number))
         self.attributes.restore(state.get("attributes", []))
         agent.counters.update(state["agent"])

@@ -105,7 +105,7 @@ class Collector(ExperienceSource):
         return not self.env.cfg.real and (seeds == "episode" or bool(together))
 
     def state(self) -> Any:
-        self.controller.graphs.check()
+        self.controller.check()
         lengths = self._lengths()
         actions = [action.cpu() for action in self._actions if self._can_repeat(lengths)]
         return {

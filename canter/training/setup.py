@@ -211,6 +211,12 @@ def _resolve_speed(cfg: TrainConfig, agent: Agent, decisions: int, ranks: Ranks)
         log.warning(
             f"{type(agent).__name__} marks no step `@pure`, so compile=true leaves its update as it is."
         )
+    if cfg.env.real and collects(cfg) and not cfg.learner.serves:
+        if cfg.compile is True:
+            log.warning(
+                "Nothing is compiled beside a real robot, which would stall. Give it an actor of its own."
+            )
+        cfg.compile = cfg.agent.compile = False
     if cfg.compile == "auto":
         updates = cfg.offline_steps + (decisions and decisions * cfg.agent.utd_ratio)
         pays = updates * max(per_update, SMALL_UPDATE) >= WORTH_COMPILING and agent.gains_from_compiling

@@ -67,6 +67,9 @@ def train(config: DictConfig | TrainConfig) -> Run:
 
         with signals.interruptible():
             parts = set_up(cfg, ranks, cleanup, trained_on)
+        state = TrainingState(
+            parts.experience, parts.source, parts.dataset.source if parts.dataset else None, ranks
+        )
         ranks.highest(0)  # every rank has looked at the folder before rank 0 fills it
         if not resuming:
             _start(parts)
@@ -74,9 +77,7 @@ def train(config: DictConfig | TrainConfig) -> Run:
                 folder.create(parts.cfg, parts.agent.spec)
         if folder is not None:
             keep_messages_in(run_dir)
-        state = TrainingState(
-            parts.experience, parts.source, parts.dataset.source if parts.dataset else None, ranks, folder
-        )
+        state.folder = folder
         if resuming and not state.restore():
             _start(parts)
         for optimiser in state.attributes.optimisers() if ranks.count > 1 else ():
