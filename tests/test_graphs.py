@@ -49,7 +49,7 @@ def learn(agent):
 @pytest.mark.parametrize("name", ["iqrl", "sac"])
 def test_a_recorded_update_learns_the_same(name, options, caplog, monkeypatch):
     settings = [*NOISELESS, *options.split(), *["agent.horizon=2"] * (name == "iqrl")]
-    if "cuda" in options:
+    if "cuda" in options or torch.__version__ < "2.13":  # whose compiler may change the order of the draws
         monkeypatch.setattr(torch, "randn_like", lambda x: torch.full_like(x, 0.3))
     else:
         settings.append("agent.num_critics=3")
