@@ -153,7 +153,7 @@ def test_ranks_stream_different_episodes(many):
 
 
 def test_a_mix_streams_only_the_part_that_does_not_fit(many, tmp_path, decoded):
-    small = PartConfig(str(make.lerobot(tmp_path)), action_offset=[0, 50])
+    small = PartConfig(str(make.lerobot(tmp_path)), action_offset=[0, 50], fps=50)
     buffer = open_dataset(DatasetConfig(str(many), mix={"small": small}, cache_gb=50 * FRAME_GB)).train
     assert [type(part).__name__ for part in buffer.buffers] == ["StreamBuffer", "StoredBuffer"]
     batch = buffer.sample(WINDOW, draw())

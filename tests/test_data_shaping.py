@@ -211,7 +211,7 @@ def test_advice_on_a_part_of_a_mix_names_its_own_settings(videos, tmp_path):
         with pytest.raises(CanterError, match=r"add \[1\] to dataset\.mix\.lab\.exclude"):
             mixed(root, cache_gb=cache_gb)
     with pytest.raises(CanterError, match=r"no rewards.*Check dataset\.mix\.lab\.path"):
-        mixed(make.aloha(tmp_path / "aloha"), needs_next=True)
+        mixed(make.aloha(tmp_path / "aloha"), needs_next=True, fps=50)
     (tmp_path / "empty").mkdir()
     with pytest.raises(CanterError, match=r"Minari dataset\. Check dataset\.mix\.lab\.path"):
         mixed(tmp_path / "empty")

@@ -128,7 +128,11 @@ def test_conversion_keeps_splits_and_spare_columns_and_names_the_rest(tmp_path, 
 
 def test_converting_a_mix_names_what_each_part_leaves_behind(tmp_path, capsys):
     first, second = make.aloha(tmp_path / "a"), make.robomimic(tmp_path / "b")
-    mix = ["dataset.state=[qpos]", f"+dataset.mix={{lab:{{path:{second}}}}}", "dataset.mix.lab.weight=2"]
+    mix = [
+        "dataset.state=[qpos]",
+        f"+dataset.mix={{lab:{{path:{second},fps:50}}}}",
+        "dataset.mix.lab.weight=2",
+    ]
     main(["convert", str(first), str(tmp_path / "out"), *mix])
     assert "dataset.mix.lab.vectors names them: action_dict/gripper, obs/object" in capsys.readouterr().out
 

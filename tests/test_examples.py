@@ -24,7 +24,7 @@ def test_an_outside_agent_learns_resumes_and_is_scored_from_its_folder_alone(tmp
     assert resuming.wait() == 0, resuming.stdout.read()
     assert_same_weights(whole.dir, tmp_path / "parts")
     output = start("eval", whole.dir, "--json", cwd=tmp_path).communicate()[0]
-    assert json.loads(output)["episodic_success"] >= 0.9
+    assert json.loads(output[output.index("{") :])["episodic_success"] >= 0.9
 
 
 def test_the_notebook_survives_an_interrupt(tmp_path):

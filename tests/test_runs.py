@@ -11,10 +11,10 @@ import socket
 import subprocess
 import sys
 import termios
+from importlib.metadata import version
 
 import numpy as np
 import pytest
-import torch
 import yaml
 from support import COUNTING, REACH, SHORT, TINY, assert_same_weights, train
 
@@ -90,7 +90,7 @@ def test_the_folder_holds_what_the_docs_say(run):
         "cpu",
         1,
     )
-    assert (run.status["state"], run.status["versions"]["torch"]) == ("finished", torch.__version__)
+    assert (run.status["state"], run.status["versions"]["torch"]) == ("finished", version("torch"))
     assert {"env_step", "update", "elapsed_time"} <= set(run.metrics.dropna(axis=1))
     assert (run.metrics["time/update_ms"].dropna() > 0).all()
     assert (run.dir / "curves.png").read_bytes().startswith(b"\x89PNG")

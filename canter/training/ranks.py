@@ -41,6 +41,13 @@ class Ranks:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
         return tensor.tolist()
 
+    def finish(self) -> None:
+        """Waits for all. A thread of gloo's that still held a tensor as Python exits would abort the process."""
+        if self.count > 1:
+            self.highest(0)
+            dist.destroy_process_group(self._group)
+            del self._group
+
     def mean(self, values: torch.Tensor) -> torch.Tensor:
         """The mean over ranks of a CPU tensor."""
         if self.count > 1:

@@ -89,7 +89,7 @@ def train(config: DictConfig | TrainConfig) -> Run:
             folder.begin_attempt(parts.cfg, changes)
             _summarise(parts, ranks, notes)
             _run_and_record(parts, state, folder)
-        ranks.highest(0)
+        ranks.finish()
     return Run(run_dir)
 
 
