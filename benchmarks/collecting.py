@@ -79,7 +79,7 @@ def bare_rate(pipes, episodes, physics_only):
 
 def simulators():
     results, context = {}, multiprocessing.get_context("spawn")
-    for task, decisions in ("walker-walk", 500), ("dog-run", 100):
+    for task, decisions in ("walker-walk", 500), ("dog-run", 50):
         pipes = []
         for _ in range(2):
             ours, theirs = context.Pipe()

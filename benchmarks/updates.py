@@ -27,7 +27,6 @@ COMMON = [
 STRETCHES = ["agent.update_every=episode", "agent.utd_ratio=1000"]
 WORK = {
     "iqrl": ["agent=iqrl", *STRETCHES, "agent.logging_freq=10"],
-    "iqrl-walker": ["recipe=iqrl-walker", *STRETCHES],
     "sac": ["agent=sac", *STRETCHES, "agent.logging_freq=30"],
     "sac-small": ["agent=sac-small", *STRETCHES],
     "sac-small, per decision": ["agent=sac-small"],
@@ -47,7 +46,8 @@ def main(other):
                 folder = cleanup.enter_context(tempfile.TemporaryDirectory())
                 command = [sys.executable, root / "train.py", f"run_dir={folder}", *COMMON, *settings]
                 running[side] = cleanup.enter_context(closing(Updating(command)))
-                running[side].run_to(30)
+            for each in running.values():  # which compile side by side
+                each.run_to(30)
             rounds = [{side: each.ms_per_step(2) for side, each in running.items()} for _ in range(ROUNDS)]
         results[name] = rounds
         medians = {side: statistics.median(times[side] for times in rounds) for side in running}

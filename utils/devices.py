@@ -97,6 +97,16 @@ def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
         set_random_state(before, device)
 
 
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def fetch(tensor: torch.Tensor) -> Callable[[], np.ndarray]:
     """Starts a copy to the CPU. The result waits for that alone, and not for what the GPU was given since."""
     if not tensor.is_cuda:

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -16,9 +17,11 @@ from canter.envs.rollout import Rollout
 from canter.logs.videos import VideoRecorder
 from canter.training.acting import controller_for, episode_seed
 from canter.training.experience import Experience, ExperienceSource
-from canter.utils.devices import fetch, randomness_kept
+from canter.utils.devices import fetch, randomness_kept, using_threads
 
 log = logging.getLogger(__name__)
+
+SMALL_CALL = 1e8  # a policy's weights times the environments
 
 
 def decides_early(agent: Agent) -> bool:
@@ -43,6 +46,10 @@ class Collector(ExperienceSource):
         self._actions: deque[torch.Tensor] = deque()  # as proposed, since the oldest unfinished episode began
         self._decides_early = decides_early(self.agent) and env.batch.device == "cpu"
         self._decided: Callable[[], np.ndarray] | None = None
+        # Threads that had helped with so small a call would go on spinning on the simulators' cores.
+        is_small = env.count * sum(weight.numel() for weight in policy.parameters()) < SMALL_CALL
+        is_alone = is_small and env.count > 1 and env.cfg.is_costly and not settings.asks_for_pixels
+        self._threads: Callable[[], Any] = partial(using_threads, 1) if is_alone else nullcontext
         self._filmed_after: list[int] | None = None
 
     @property
@@ -78,7 +85,8 @@ class Collector(ExperienceSource):
         controller, rollout = self.controller, self.rollout
         controller.updates = self.progress.update
         if not self.experience.acts_uniformly:
-            return controller.act(rollout.observation, rollout.running)
+            with self._threads():
+                return controller.act(rollout.observation, rollout.running)
         controller.remember(rollout.observation)
         return controller.tame(self.agent.random_actions(self.env.count))
 

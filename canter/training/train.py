@@ -28,7 +28,7 @@ from canter.training.loop import Loop
 from canter.training.ranks import Ranks
 from canter.training.setup import Parts, set_up
 from canter.utils import signals
-from canter.utils.devices import own_randomness, pick_device, reusing_freed_memory
+from canter.utils.devices import own_randomness, pick_device, reusing_freed_memory, using_threads
 from canter.utils.errors import CanterError
 from canter.utils.files import write_atomic
 
@@ -108,8 +108,7 @@ def _use_machine(cfg: TrainConfig, cleanup: ExitStack) -> None:
     cfg.run_name = cfg.run_name or f"{cfg.agent.name}-{time.strftime('%Y-%m-%d_%H-%M-%S')}"
     if cfg.cuda_graphs is True and cfg.device == "cpu":
         raise CanterError("cuda_graphs=true needs a GPU, and this run is on the CPU.")
-    cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-    torch.set_num_threads(cfg.threads)
+    cleanup.enter_context(using_threads(cfg.threads))
     cleanup.callback(setattr, torch.backends.cudnn, "deterministic", torch.backends.cudnn.deterministic)
     torch.backends.cudnn.deterministic = True
     if cfg.device.startswith("cuda:"):
