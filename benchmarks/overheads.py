@@ -16,13 +16,26 @@ import trainers
 from common import ROOT, record, stored
 
 import canter
+from canter.agents.common import graphs
 from canter.cfgs.resolve import resolve
+from canter.envs.env import Env
+from canter.envs.slots import Slots
 from canter.training.loop import Loop
 from canter.training.ranks import Ranks
 from canter.training.setup import set_up
 from canter.utils import signals
+from canter.utils.matching import Alignment
 
 ROUNDS, DECISIONS = 5, 500
+CHECKS = {
+    "checks": [
+        (Alignment, "observation"),
+        (Alignment, "to_given"),
+        (Env, "_bounded"),
+        (Slots, "_check_finite"),
+    ],
+    "purity": [(graphs._Variant, "_compare"), (graphs._State, "gather")],
+}
 
 
 def microseconds(work, decisions=DECISIONS):
@@ -62,14 +75,15 @@ def _one_round(parts, number):
 
 
 def bookkeeping():
-    """The share of a run that goes to logging and checkpoints, with the quickest agent and 1M steps stored."""
-    spent, result, run = {"logging": 0.0, "checkpoints": 0.0}, {}, Loop.run
+    """The share of a run that goes to logging, checkpoints and checks, with the quickest agent and 1M steps stored."""
+    spent, result, run = {"logging": 0.0, "checkpoints": 0.0, "checks": 0.0, "purity": 0.0}, {}, Loop.run
 
     def timed(kind, method):
         def wrapper(*arguments):
             start = time.perf_counter()
-            method(*arguments)
+            returned = method(*arguments)
             spent[kind] += time.perf_counter() - start
+            return returned
 
         return wrapper
 
@@ -89,7 +103,14 @@ def bookkeeping():
         result["run_s"] = microseconds(lambda: run(loop), 1) / 1e6
 
     settings = ["agent=sac-small", "env=walker-walk", "device=cpu", "num_episodes=40", "random_episodes=0"]
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Loop, "run", filled):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(Loop, "run", filled),
+        ExitStack() as patches,
+    ):
+        for kind, methods in CHECKS.items():
+            for owner, name in methods:
+                patches.enter_context(mock.patch.object(owner, name, timed(kind, getattr(owner, name))))
         canter.train(canter.load_config(*settings, f"run_dir={folder}"))
     print({kind: f"{seconds / result['run_s']:.2%}" for kind, seconds in spent.items()})
     return result | {f"{kind}_s": round(seconds, 3) for kind, seconds in spent.items()}

@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 import psutil
 import torch
-from common import record, stored
+from common import record
 from gymnasium.spaces import Box
 
 import canter
@@ -124,4 +124,4 @@ if __name__ == "__main__":
     parts = {each.__name__: each for each in (long_run, large_buffer, large_inputs)}
     for name in sys.argv[1:] or parts:
         print(result := parts[name]())
-        record("scale", stored("scale") | {name: result})
+        record(f"scale_{name}", {name: result})

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from canter.agents.base import Observation, Policy
 from canter.agents.common.controller import Controller
-from canter.utils.spec import Spec
+from canter.utils.spec import GOAL, Spec
 
 
 class CautiousController(Controller):
     """Keeps each action near the one that leaves the robot where it is, until the policy has learnt.
 
-    That is the present position for an action that has the name of a number in `state`, and otherwise the mean of
+    That is the present position for an action that has the name of an observed number, and otherwise the mean of
     the demonstrations or the middle of the bounds. `limit` bounds the exploration noise, as a share of half the
     range. For a position it is per second, because there the noise adds up.
     """
@@ -32,9 +32,12 @@ class CautiousController(Controller):
         low, high = torch.tensor([robot.action_low, robot.action_high], device=self.device)
         self._middle, stats = (low + high) / 2, policy.input_spec.stats
         self._neutral = low.new_tensor(stats["action"]["mean"]) if "action" in stats else self._middle
-        state = robot.names_of("state")
+        keys = [
+            key for key in (*robot.observations, "state") if not key.startswith(GOAL)
+        ]  # the last one wins
+        places = {name: (key, place) for key in keys for place, name in enumerate(robot.names_of(key))}
         self._joints = [
-            (i, state.index(name)) for i, name in enumerate(robot.names_of("action")) if name in state
+            (i, places[name]) for i, name in enumerate(robot.names_of("action")) if name in places
         ]
         self._limit = torch.full_like(low, limit)
         self._limit[[index for index, _ in self._joints]] /= max(robot.fps or 1, 1)
@@ -43,8 +46,8 @@ class CautiousController(Controller):
     def remember(self, observation: Observation) -> None:
         super().remember(observation)
         self._still = self._neutral.clone()
-        for index, place in self._joints:
-            self._still[index] = observation["state"][0, place]
+        for index, (key, place) in self._joints:
+            self._still[index] = observation[key][0, place]
 
     def _forward(self, observation: Observation) -> Tensor:
         greedy = self.policy(observation, False)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import getitem
 from typing import Any
 
 import torch
@@ -165,7 +166,7 @@ class _State:
 
     def __init__(self, owner: nn.Module) -> None:
         modules: list[Any] = list(owner.modules())
-        self._modules = [(each._modules, *child) for each in modules for child in each._modules.items()]
+        self._children = [(each._modules, each._modules.copy()) for each in modules if each._modules]
         self._places = [
             (group, key, tensor.data, tensor.data_ptr())
             for each in modules
@@ -173,16 +174,19 @@ class _State:
             for key, tensor in group.items()
             if tensor is not None
         ]
-        self.tensors = [tensor for _, _, tensor, _ in self._places]
+        columns = [[place[index] for place in self._places] for index in range(4)]
+        self._groups, self._keys, self.tensors, self._addresses = columns
 
     def gather(self) -> str | None:
         """Moves what was assigned since, as by `weight.data = ...`, into that memory. Returns what cannot be moved."""
-        for group, key, module in self._modules:
-            if group.get(key) is not module:
-                return key
+        for children, before in self._children:
+            if children != before:
+                return next(key for key in before | children if children.get(key) is not before.get(key))
+        if list(map(Tensor.data_ptr, map(getitem, self._groups, self._keys))) == self._addresses:
+            return None
         for group, key, memory, address in self._places:
             if (now := group[key]).data_ptr() != address:
-                is_shared = any(now.data_ptr() == place[3] for place in self._places)
+                is_shared = now.data_ptr() in self._addresses
                 if is_shared or (now.shape, now.dtype) != (memory.shape, memory.dtype):
                     return key
                 now.data = memory.copy_(now.data)
