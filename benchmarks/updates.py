@@ -49,7 +49,9 @@ def main(other):
             for each in running.values():  # which compile side by side
                 each.run_to(30)
             rounds = [{side: each.ms_per_step(2) for side, each in running.items()} for _ in range(ROUNDS)]
-        results[name] = rounds
+        results[name] = rounds = rounds[
+            1:
+        ]  # the first reads lines that piled up while the other side compiled
         medians = {side: statistics.median(times[side] for times in rounds) for side in running}
         print(
             f"{name:25}{medians}  {spread([times['other'] / times['this'] for times in rounds], 'x')}",
