@@ -182,7 +182,8 @@ class _State:
         for children, before in self._children:
             if children != before:
                 return next(key for key in before | children if children.get(key) is not before.get(key))
-        if list(map(Tensor.data_ptr, map(getitem, self._groups, self._keys))) == self._addresses:
+        current: Iterator[Any] = map(getitem, self._groups, self._keys)
+        if list(map(Tensor.data_ptr, current)) == self._addresses:
             return None
         for group, key, memory, address in self._places:
             if (now := group[key]).data_ptr() != address:
