@@ -37,8 +37,9 @@ docs: install
 compat:
 	$(PYTHON) .ci/compat.py $(ARGS)
 
-# About 25 minutes, on cores that do nothing else.
+# About 40 minutes, on cores that do nothing else.
 bench: install .venv-peers/installed .venv-lerobot/installed
+	$(BIN)/python benchmarks/race.py .venv-peers/bin/python
 	$(BIN)/python benchmarks/sac_loop.py .venv-peers/bin/python
 	$(BIN)/python benchmarks/iqrl_update.py walker-walk
 	$(BIN)/python benchmarks/iqrl_update.py dog-run

@@ -89,6 +89,12 @@ class RLConfig(AgentConfig):
     update_every: str = option(
         "step", "Whether the updates follow every step or every episode.", choices=("step", "episode")
     )
+    recency: float = option(
+        0.0,
+        "Replay draws a step in proportion to its place in time, to this power; 0 is uniform.",
+        ge=0,
+        le=10,
+    )
     gamma: float = option(0.99, "Discount per decision.", ge=0, le=1)
     nstep: int = option(1, "Rewards summed before the critic's target bootstraps.", ge=1, le=1000)
     frame_stack: int | None = option(

@@ -42,8 +42,10 @@ def row_bytes(spec: Spec) -> int:
 
 
 class Replay:
-    def __init__(self, spec: Spec, capacity: int, expected_rows: int = 1024, device: str = "cpu") -> None:
-        self.spec, self.capacity, self.device = spec, capacity, torch.device(device)
+    def __init__(
+        self, spec: Spec, capacity: int, expected_rows: int = 1024, device: str = "cpu", recency: float = 0
+    ) -> None:
+        self.spec, self.capacity, self.device, self.recency = spec, capacity, torch.device(device), recency
         self.written = 0
         self._floor = 0  # the first row that was loaded, if the run's earliest ones were not
         self._steps = range(0)  # the numbers of the steps whose rows are stored
@@ -157,10 +159,16 @@ class Replay:
         rng, steps = draw.rng(), np.empty(draw.size, np.int64)
         wanted: Any = slice(None)
         for _ in range(MAX_REDRAWS):
-            steps[wanted] = rng.integers(len(self._steps), size=len(steps[wanted]))
+            steps[wanted] = self._draw(rng, len(steps[wanted]))
             if not self.oldest or not len(wanted := (~self._is_whole(window, steps)).nonzero()[0]):
                 return self.windows(window, steps[draw.rows])
         raise CanterError(f"buffer_size={self.capacity} is too small to hold this agent's windows. Raise it.")
+
+    def _draw(self, rng: np.random.Generator, size: int) -> np.ndarray:
+        count = len(self._steps)
+        if not self.recency:
+            return rng.integers(count, size=size)
+        return np.minimum(count * rng.power(1 + self.recency, size), count - 1).astype(np.int64)
 
     def _is_whole(self, window: Window, steps: np.ndarray) -> np.ndarray:
         """Whether the window at each step looks back only at rows that are still stored."""

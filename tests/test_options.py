@@ -37,6 +37,7 @@ ELSEWHERE = {  # options, and the test that checks them
     "precision": "test_bf16_losses_are_close_to_float32s",
     "compile": "test_a_recorded_update_learns_the_same",
     "cuda_graphs": "test_cuda_graphs_and_resuming_change_nothing",
+    "recency": "test_recent_steps_are_drawn_as_often_as_recency_says",
     "utd_ratio update_every": "test_updates_and_evaluations_follow_the_schedule",
     "relative_to": "test_relative_actions_follow_the_state_except_where_they_stay_absolute",
     "object_pose mirror": "test_in_the_objects_frame_a_moved_turned_or_mirrored_scene_is_the_same",

@@ -121,6 +121,14 @@ def test_steps_are_drawn_uniformly_whatever_the_episode_length():
     assert abs(episodes.mean() - 0.9) < 0.01
 
 
+def test_recent_steps_are_drawn_as_often_as_recency_says():
+    replay = filled([20])
+    for replay.recency in 1, 2:
+        steps = sample(replay, Window(("state",)), size=50_000)["action"][:, 0, 0].long()
+        expected = np.diff(np.linspace(0, 1, 21) ** (1 + replay.recency))
+        np.testing.assert_allclose(steps.bincount() / len(steps), expected, atol=0.005)
+
+
 @given(st.integers(2, 40), st.floats(0.05, 0.95), st.integers(0, 1000))
 def test_ranks_split_the_batch_that_one_process_would_draw(size, share, update):
     mix, window = Mix([filled([5, 2]), filled([4], base=7)], [share, 1 - share]), Window(("state",))

@@ -89,8 +89,8 @@ class Norm(nn.Module):
     def forward(self, x: Tensor, training: bool, members: Tensor | None) -> Tensor:
         gain, shift = _select(self.gain, members), _select(self.shift, members)
         if self.kind == "ln":
-            if gain.dim() == 1:
-                return F.layer_norm(x, gain.shape, gain, shift)
+            if gain.dim() == 1 or len(gain) == 1:
+                return F.layer_norm(x, gain.shape[-1:], gain.flatten(), shift.flatten())
             return torch.addcmul(shift[:, None], F.layer_norm(x, gain.shape[1:]), gain[:, None]).to(x.dtype)
         # A subset's statistics are copies, so only a pass of the whole ensemble moves the running ones.
         mean, variance = _select(self.mean, members), _select(self.variance, members)

@@ -31,6 +31,7 @@ _ADDED = {
     "buffer_device": "auto",
     "agent.critic_obs_types": "[]",
     "agent.normalize_observations": "false",
+    "agent.recency": "0.0",
     "agent.saturation_penalty": "0.0",
     "env.action_names": "null",
     "env.exploration_limit": "0.1",

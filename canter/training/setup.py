@@ -254,7 +254,9 @@ def _replay(cfg: TrainConfig, spec: Spec, decisions: int, env: Env | None) -> Re
             f"{memory / 1e9:.1f} GB of memory. Set buffer_size={int(0.7 * memory / size)} or less"
             + (", or buffer_device=cpu." if on_gpu else ".")
         )
-    return Replay(spec, cfg.buffer_size, int(1.05 * decisions) + 2 * count, device)
+    return Replay(
+        spec, cfg.buffer_size, int(1.05 * decisions) + 2 * count, device, getattr(cfg.agent, "recency", 0)
+    )
 
 
 def _buffer(cfg: TrainConfig, experience: Experience, dataset: AlignedDataset | None) -> Buffer:
