@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
+from canter.agents.config import AgentConfig
 from canter.buffers.dataset_config import is_hub_id
 from canter.cfgs.compose import explained
 from canter.cfgs.registry import AGENTS, ENVS, SHARED_WITH_AGENT, outside_source
@@ -65,6 +66,10 @@ def from_dict(data: dict[str, Any]) -> TrainConfig:
     with explained():
         schema = OmegaConf.structured(TrainConfig(agent=AGENTS[kind](), env=ENVS[simulator]()))
         return cast(TrainConfig, OmegaConf.to_object(OmegaConf.merge(schema, _literal(data))))
+
+
+def agent_from_dict(settings: dict[str, Any]) -> AgentConfig:
+    return from_dict({"agent": settings, "env": {"simulator": "none"}}).agent
 
 
 def changed_env(cfg: TrainConfig, changes: dict[str, Any]) -> EnvConfig:

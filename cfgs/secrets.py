@@ -29,7 +29,7 @@ _NAME = re.compile(
 )
 _VOCABULARY = re.compile(r"(^|_)(bos|eos|pad|cls|sep|unk|mask|start|end|stop)_token$")
 _FILE = re.compile(r"[\w~./ -]+\.(json|ya?ml|toml|ini|txt|pem|key|token|env)")
-_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
+REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 _IN_TEXT = re.compile(
     r"://[^/\s:@]*:(?P<password>[^/\s]+)@"
     r"|://(?P<user>[\w-]{20,})@"
@@ -53,7 +53,7 @@ def hidden(data: dict[str, Any]) -> dict[str, Any]:
     """Settings for display, with `HIDDEN` for each credential. Runs of format 1 hold theirs as they are."""
     data = _without_credentials(data, lambda secret: HIDDEN)
     return _mapped(
-        data, lambda keys, value: _REFERENCE.sub(HIDDEN, value) if _referenced(keys, value) else value
+        data, lambda keys, value: REFERENCE.sub(HIDDEN, value) if _referenced(keys, value) else value
     )
 
 
@@ -62,10 +62,10 @@ def restored(data: dict[str, Any]) -> dict[str, Any]:
 
     def restore(keys: Keys, value: Any) -> Any:
         names = _referenced(keys, value)
-        if names and _REFERENCE.fullmatch(value):
+        if names and REFERENCE.fullmatch(value):
             return _look_up(names[0], keys)
         if names:
-            return _REFERENCE.sub(lambda at: str(_look_up(at[1], keys)) if at[1] in names else at[0], value)
+            return REFERENCE.sub(lambda at: str(_look_up(at[1], keys)) if at[1] in names else at[0], value)
         return value
 
     return _mapped(data, restore)
@@ -129,7 +129,7 @@ def _without_credentials(data: dict[str, Any], stand_in: Callable[[Any], str]) -
         if not isinstance(value, str):
             return value
         # With its references blanked, a text that is already stored gives the same result again.
-        blanked = _REFERENCE.sub(lambda at: "\0" * len(at[0]), value)
+        blanked = REFERENCE.sub(lambda at: "\0" * len(at[0]), value)
         pieces, done = [], 0
         for start, stop in sorted(_spans(keys, blanked, known), key=lambda span: (span[0], -span[1])):
             if start >= done and "\0" not in blanked[start:stop]:
@@ -184,7 +184,7 @@ def _keep(secret: str | int) -> str:
 
 def _referenced(keys: Keys, value: Any) -> list[str]:
     """The variables that `value` refers to. Where no credential can be, such text is only the user's text."""
-    if not isinstance(value, str) or not (names := _REFERENCE.findall(value)):
+    if not isinstance(value, str) or not (names := REFERENCE.findall(value)):
         return []
     may_hold = _is_secret_setting(keys) or "kwargs" in keys or _words(keys[-1]).endswith("key")
     return names if may_hold or re.search("://|=", value) else list(filter(_is_secret_variable, names))

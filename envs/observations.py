@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from canter.utils.errors import CanterError, unknown
-from canter.utils.names import joined
+from canter.utils.names import is_within, joined
 
 MAX_DEPTH = 32
 SMALLEST_IMAGE, SMALLEST_FLAT_IMAGE = 16, 32  # pixels a side; uint8 with channels is an image at any size
@@ -38,12 +38,12 @@ class Layout:
         self.images: dict[str, str] = {}
         self._any_images, cameras, self._up_to_255 = any_images, [], set[str]()
         for name in state or ():
-            if not (found := _entries(name, leaves)):
+            if not (found := [leaf for leaf in leaves if is_within(leaf, [name])]):
                 raise unknown("entry of the observation in env.state", name, leaves)
             self.vectors.setdefault("state", []).extend(found)
         for name, value in leaves.items():
             own = (
-                name if name.startswith(_GOALS) else next((k for k in separate if _entries(k, [name])), None)
+                name if name.startswith(_GOALS) else next((k for k in separate if is_within(name, [k])), None)
             )
             if _kind(value) == "text":
                 self.text = name
@@ -129,10 +129,6 @@ def _rows_axis(shape: Sequence[int]) -> int:
     if len(shape) > 2 and shape[-1] in (1, 3, 4):
         return len(shape) - 3
     return max(range(len(shape) - 1), key=lambda axis: min(shape[axis : axis + 2]))
-
-
-def _entries(prefix: str, names: Any) -> list[str]:
-    return [name for name in names if name == prefix or name.startswith(f"{prefix}.")]
 
 
 def _kind(value: Any) -> str:

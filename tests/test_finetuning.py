@@ -18,6 +18,7 @@ from canter.cfgs.registry import AGENTS
 from canter.deploy.export import export
 from canter.runs import architecture
 from canter.runs.finetuning import continued
+from canter.utils.options import settings_of
 from canter.utils.spec import Feature, Spec
 
 OLD = [reading(seed, step) for seed in range(3) for step in range(3)]
@@ -93,7 +94,7 @@ def test_a_conflict_is_one_line_and_leaves_no_folder(tmp_path, sac, overrides, m
 
 def test_the_architectures_keys_are_settings():
     for kind, keys in (*architecture._POLICY.items(), *architecture._TRAINING.items()):
-        assert set(keys.split()) <= architecture.settings_of(kind()).keys()
+        assert set(keys.split()) <= settings_of(kind()).keys()
 
 
 def test_a_dataset_can_be_added_and_removed(tmp_path, sac):

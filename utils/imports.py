@@ -1,12 +1,15 @@
 """Importing a user's code by module name or file path."""
 
 import importlib
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from canter.utils.errors import CanterError, unknown
+
+NAMES_CODE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_][\w./-]*")  # file.py:name or module:name
 
 
 def module_name(source: str) -> str:

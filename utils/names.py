@@ -22,6 +22,11 @@ def joined(sizes: Mapping[str, int]) -> list[str]:
     return [name for entry, size in sizes.items() for name in numbered(entry, size)]
 
 
+def is_within(name: str, prefixes: Sequence[str]) -> bool:
+    """Whether a dotted name is one of these, or lies below one."""
+    return any(name == prefix or name.startswith(f"{prefix}.") for prefix in prefixes)
+
+
 def order(
     wanted: Sequence[str], given: Sequence[str], sides: tuple[str, str], advice: str, spare: bool = False
 ) -> list[int] | None:

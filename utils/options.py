@@ -75,6 +75,11 @@ def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.
             yield f"{prefix}{field.name}", config, field
 
 
+def settings_of(config: Any) -> dict[str, Any]:
+    """Every leaf option's value, by dotted key."""
+    return {key: getattr(owner, field.name) for key, owner, field in walk(config)}
+
+
 def check_options(config: Any, prefix: str = "") -> None:
     """Refuse the first value that is outside its field's range."""
     for key, owner, field in walk(config, prefix):

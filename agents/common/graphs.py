@@ -167,15 +167,11 @@ class _State:
     def __init__(self, owner: nn.Module) -> None:
         modules: list[Any] = list(owner.modules())
         self._children = [(each._modules, each._modules.copy()) for each in modules if each._modules]
-        self._places = [
-            (group, key, tensor.data, tensor.data_ptr())
-            for each in modules
-            for group in (each._parameters, each._buffers)
-            for key, tensor in group.items()
-            if tensor is not None
-        ]
-        columns = [[place[index] for place in self._places] for index in range(4)]
-        self._groups, self._keys, self.tensors, self._addresses = columns
+        groups = [group for each in modules for group in (each._parameters, each._buffers)]
+        places = [(group, key) for group in groups for key, tensor in group.items() if tensor is not None]
+        self._groups, self._keys = [group for group, _ in places], [key for _, key in places]
+        self.tensors = [group[key].data for group, key in places]
+        self._addresses = [tensor.data_ptr() for tensor in self.tensors]
 
     def gather(self) -> str | None:
         """Moves what was assigned since, as by `weight.data = ...`, into that memory. Returns what cannot be moved."""
@@ -185,8 +181,8 @@ class _State:
         current: Iterator[Any] = map(getitem, self._groups, self._keys)
         if list(map(Tensor.data_ptr, current)) == self._addresses:
             return None
-        for group, key, memory, address in self._places:
-            if (now := group[key]).data_ptr() != address:
+        for group, key, memory in zip(self._groups, self._keys, self.tensors, strict=True):
+            if (now := group[key]).data_ptr() != memory.data_ptr():
                 is_shared = now.data_ptr() in self._addresses
                 if is_shared or (now.shape, now.dtype) != (memory.shape, memory.dtype):
                     return key

@@ -8,12 +8,10 @@ from typing import Any
 
 import yaml
 
-from canter.cfgs.secrets import hidden, redacted, references, restored, storable
+from canter.cfgs.secrets import REFERENCE, hidden, redacted, references, restored, storable
 from canter.cluster.config import SlurmConfig
 from canter.utils.errors import CanterError
 from canter.utils.files import write_atomic
-
-_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 
 def _free_text(value: Any) -> dict[str, Any]:
@@ -40,7 +38,7 @@ def keep_out_of_script(settings: SlurmConfig) -> None:
     """A `setup` line gets the shell's own reference to a credential. Elsewhere one is refused."""
     for key, stored in references(storable(_free_text(dataclasses.asdict(settings)))).items():
         _, setting, *place = key.split(".")
-        for name in _REFERENCE.findall(stored):
+        for name in REFERENCE.findall(stored):
             secret = str(restored(_free_text([f"${{oc.env:{name}}}"]))["kwargs"][0])
             is_secret_variable = name in os.environ and hidden({name: secret}) != {name: secret}
             if not is_secret_variable and (len(secret) < 8 or re.search("[$`]", secret)):

@@ -17,13 +17,13 @@ from canter.cluster.sweep import Sweep
 from canter.logs.trackers import SOURCE_PACKAGES
 from canter.runs.folder import git_commit
 from canter.utils.errors import CanterError
+from canter.utils.imports import NAMES_CODE
 
 COPIED = (".py", ".yaml", ".yml", ".xml")
 MAX_FILES = 5000
 MAX_SEARCHED = 20_000  # entries of a folder of data, which is linked only once it is known to hide nothing
 MAX_COPIED_BYTES = 100e6  # of a file or folder that cannot be linked
 _HARMLESS = re.compile(r"\.(z(array|attrs|group|metadata)|DS_Store|git(attributes|ignore|keep))")
-_REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_][\w./-]*")
 
 
 def freeze_canter(sweep: Sweep) -> None:
@@ -67,7 +67,7 @@ class UserCode:
     def _redirect(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self._redirect(item) for key, item in value.items()}
-        if isinstance(value, str) and (match := _REFERENCE.fullmatch(value)):
+        if isinstance(value, str) and (match := NAMES_CODE.fullmatch(value)):
             return self._source(match[1]) + value[match.end(1) :]
         for text in value if isinstance(value, list) else [value]:
             # A dataset or a run is read where it is, by its full path.

@@ -9,7 +9,7 @@ from canter.agents.base import Policy
 from canter.agents.common.building import build_policy
 from canter.agents.config import AgentConfig
 from canter.cfgs.registry import AGENTS
-from canter.cfgs.resolve import from_dict
+from canter.cfgs.resolve import agent_from_dict
 from canter.cfgs.secrets import restored
 from canter.deploy.policy import DeployedPolicy
 from canter.deploy.reading import TrainingEnv
@@ -57,9 +57,7 @@ def read_export(folder: Path, trust: bool) -> tuple[dict[str, Any], Spec, Traini
 
 
 def _load(settings: dict[str, Any], spec: Spec, folder: Path, device: str) -> Trained:
-    cfg = frozen(
-        from_dict({"agent": {**settings, "device": pick_device(device)}, "env": {"simulator": "none"}}).agent
-    )
+    cfg = frozen(agent_from_dict({**settings, "device": pick_device(device)}))
     with randomness_kept(torch.device(cfg.device)):
         policy = build_policy(cfg, spec).eval()
     load_weights(policy, load_tensors(folder / POLICY), folder)

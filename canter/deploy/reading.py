@@ -11,7 +11,7 @@ import numpy as np
 from canter.buffers.formats.base import short_name
 from canter.envs.observations import Layout, as_image, entries_of
 from canter.utils.errors import CanterError
-from canter.utils.names import numbered, order, shown
+from canter.utils.names import is_within, numbered, order, shown
 from canter.utils.spec import ENV_STATE, GOAL, Spec
 
 MAX_LAYOUTS = 64  # whose plans are kept
@@ -104,7 +104,7 @@ class Reader:
             raise CanterError(f"The observation has two entries named {repeated[0]}.")
         given = {name: np.broadcast_to(np.zeros((), kind), shape) for name, shape, kind in layout}
         read = Layout(given, any_images=env.images == "any")
-        pictures = [name for name in read.images.values() if not _is_within(name, env.state or ())]
+        pictures = [name for name in read.images.values() if not is_within(name, env.state or ())]
         texts = [name for name, value in given.items() if value.dtype.kind == "U"]
 
         images = {key: self._camera(key, given, pictures) for key in features if features[key].is_image}
@@ -112,10 +112,10 @@ class Reader:
             name: value.size for name, value in given.items() if name not in (*texts, *images.values())
         }
         apart = [*env.separate, "goal.state", "goal.pixels", "instruction", *features.keys() - {"state"}]
-        free = {name: size for name, size in numbers.items() if not _is_within(name, apart)}
+        free = {name: size for name, size in numbers.items() if not is_within(name, apart)}
         vectors = {}
         for key in (key for key in features if key not in images and key != "instruction"):
-            own = {name: size for name, size in numbers.items() if _is_within(name, [key])}
+            own = {name: size for name, size in numbers.items() if is_within(name, [key])}
             if own or key not in self.optional:
                 vectors[key] = self._vector(key, own, free, pictures, given)
         self._check_goal(vectors)
@@ -158,7 +158,7 @@ class Reader:
         if key == "state":
             rest = {name: count for name, count in free.items() if name not in pictures}
             chosen = {
-                name: free[name] for each in env.state or () for name in free if _is_within(name, [each])
+                name: free[name] for each in env.state or () for name in free if is_within(name, [each])
             }
             candidates.append(chosen if env.state else rest)
         for entries in filter(None, candidates):
@@ -224,10 +224,6 @@ class Reader:
 def _kind(value: np.ndarray) -> str:
     """The dtype, without the length of a text."""
     return "U1" if value.dtype.kind == "U" else value.dtype.char
-
-
-def _is_within(name: str, prefixes: Sequence[str]) -> bool:
-    return any(name == prefix or name.startswith(f"{prefix}.") for prefix in prefixes)
 
 
 def _labels(entries: Mapping[str, int], prefix: str = "") -> list[str]:

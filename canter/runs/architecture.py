@@ -11,10 +11,10 @@ from canter.agents.imitation import ImitationConfig
 from canter.agents.iqrl import IQRLConfig
 from canter.agents.sac import SACConfig
 from canter.cfgs.registry import AGENTS, SHARED_WITH_AGENT
-from canter.cfgs.resolve import from_dict
+from canter.cfgs.resolve import agent_from_dict
 from canter.cfgs.train import TrainConfig
 from canter.utils.errors import CanterError
-from canter.utils.options import walk
+from canter.utils.options import settings_of, walk
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def names_an_agent(cfg: TrainConfig) -> bool:
 
 def inherited_agent(cfg: TrainConfig, saved: dict[str, Any], with_training_networks: bool) -> AgentConfig:
     """The saved settings, except those that the user chose. The architecture cannot be chosen."""
-    before = from_dict({"agent": saved, "env": {"simulator": "none"}}).agent
+    before = agent_from_dict(saved)
     asked, theirs = cfg.agent, settings_of(before)
     is_named = names_an_agent(cfg)
     if is_named and not (isinstance(asked, type(before)) or isinstance(before, type(asked))):
@@ -85,10 +85,6 @@ def inherited_agent(cfg: TrainConfig, saved: dict[str, Any], with_training_netwo
     if replaced:
         log.info(f"The checkpoint sets {', '.join(replaced)}.")
     return agent
-
-
-def settings_of(agent: AgentConfig) -> dict[str, Any]:
-    return {key: getattr(owner, field.name) for key, owner, field in walk(agent)}
 
 
 def _differ(key: str, ours: Any, theirs: Any) -> bool:

@@ -17,7 +17,7 @@ from canter.runs.run import Run, with_changes
 from canter.runs.trust import Settings, check_named, code_in, is_own
 from canter.utils.errors import CanterError
 from canter.utils.imports import absolute, import_source, module_name
-from canter.utils.options import check_options, walk
+from canter.utils.options import check_options, settings_of
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def resumed_config(asked: TrainConfig, run: Run) -> tuple[TrainConfig, dict[str,
     settings = earlier | {key: named[key] for key in named.keys() & {"operator"}}
     settings = _admitted(settings, named, run, asked.trust)
     cfg = _typed(settings, run)
-    saved, notes = _values(cfg), []
+    saved, notes = settings_of(cfg), []
     changes = {key: _at(settings, key) for key in saved if _at(settings, key) != _at(earlier, key)}
     for key, value in requests.items():
         if key not in saved and (part := _PART.match(key)) and key.endswith(".path"):
@@ -184,7 +184,7 @@ def _mentions(source: str, text: bytes) -> bool:
 
 def _requests(asked: TrainConfig) -> dict[str, Any]:
     """What the user set, as opposed to what the defaults filled in."""
-    defaults, values = _defaults(), _values(asked)
+    defaults, values = _defaults(), settings_of(asked)
     typed = {*asked.typed_keys, *(f"agent.{key}" for key in SHARED_WITH_AGENT if key in asked.typed_keys)}
     typed |= {"agent.name"} if "agent" in typed else set()
     typed |= {"env.name", "env.task"} if "env" in typed else set()
@@ -197,11 +197,7 @@ def _requests(asked: TrainConfig) -> dict[str, Any]:
 
 @cache
 def _defaults() -> dict[str, Any]:
-    return _values(resolve(load_config()))
-
-
-def _values(cfg: TrainConfig) -> dict[str, Any]:
-    return {key: getattr(owner, field.name) for key, owner, field in walk(cfg)}
+    return settings_of(resolve(load_config()))
 
 
 def _at(settings: Any, key: str) -> Any:

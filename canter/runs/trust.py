@@ -15,13 +15,12 @@ from typing import Any
 from canter.cfgs.secrets import references
 from canter.runs.run import Run
 from canter.utils.errors import CanterError
+from canter.utils.imports import NAMES_CODE
 from canter.utils.private import is_signed, sign
 
 log = logging.getLogger(__name__)
 
 Settings = dict[str, Any]  # a config as plain data, with references for its credentials
-
-_CODE_IN_ARGUMENT = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_][\w./-]*")
 
 
 def code_in(settings: Settings) -> list[tuple[str, str]]:
@@ -35,9 +34,7 @@ def code_in(settings: Settings) -> list[tuple[str, str]]:
                 ":" in text
                 and (keys[0] in ("operator", "env_name") or (is_env and keys[-1] in ("factory", "name")))
             )
-            or (
-                is_env and _CODE_IN_ARGUMENT.fullmatch(text)
-            )  # an environment may pass it to `gymnasium.make`
+            or (is_env and NAMES_CODE.fullmatch(text))  # an environment may pass it to `gymnasium.make`
         ):
             found.append((".".join(keys), text))
         elif keys[0] == "agent" and keys[-1] == "architecture":
